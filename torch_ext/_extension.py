@@ -1,0 +1,70 @@
+"""Loads the compiled extension, and tells what it was built with."""
+
+import importlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+_REBUILD = (
+    "In torch_ext's source folder, run: "
+    "pip install --force-reinstall --no-deps --no-cache-dir . "
+    "(or `make build`, to work in that folder)"
+)
+
+
+@dataclass(frozen=True)
+class BuildInfo:
+    torch_version: str
+    families: tuple[str, ...]  # among gcd, scan and comm
+    instruction_sets: tuple[str, ...]  # among baseline, avx2 and avx512
+    gpu: str  # none, cuda, hip or dtk
+    gpu_architectures: tuple[str, ...]
+
+
+def _read_build_info() -> BuildInfo:
+    record = Path(__file__).with_name("_build.json")
+    if not record.exists():
+        raise ImportError(
+            f"torch_ext: the extension in {record.parent} is not built. If torch_ext is "
+            f"installed, this source folder hides it: run Python from another folder. {_REBUILD}"
+        )
+    fields = json.loads(record.read_bytes())
+    return BuildInfo(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})
+
+
+def _load(built_with: str) -> ModuleType:
+    # torch's C++ interface has no stable ABI. A mismatch may load and then crash, so check first.
+    if built_with != str(torch.__version__):
+        raise ImportError(
+            f"torch_ext was built against torch {built_with}, but torch {torch.__version__} is "
+            f"installed, so it must be rebuilt. {_REBUILD}"
+        )
+    try:
+        return importlib.import_module("torch_ext._C")
+    except ImportError as error:
+        raise ImportError(
+            f"torch_ext: the extension does not load ({error}), so it must be rebuilt. {_REBUILD}"
+        ) from error
+
+
+build_info = _read_build_info()
+_C = _load(build_info.torch_version)
+
+
+def left_out(family: str, name: str) -> RuntimeError:
+    """The error for a call of `name`, whose family this build lacks."""
+    wanted = ",".join((*build_info.families, family))
+    needs = " and torch 2.11 or newer" if family == "comm" else ""
+    return RuntimeError(
+        f"{name}: this build of torch_ext leaves out the {family} family; "
+        f"rebuild it with TORCH_EXT_OPS={wanted}{needs}"
+    )
+
+
+def require(family: str, name: str) -> None:
+    """Raises, on behalf of `name`, unless `family` was built."""
+    if family not in build_info.families:
+        raise left_out(family, name)

@@ -1,0 +1,21 @@
+"""The instruction sets that CPU kernels are compiled for."""
+
+from torch_ext_build.sources import CSRC
+
+KERNELS = CSRC / "cpu" / "kernels"
+
+# Contraction would fuse a multiply and an add in some instruction sets only, and change the bits.
+KERNEL_FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi"]
+
+_AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2", "-mlzcnt"]
+_AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512cd", "-mavx512dq", "-mavx512vl"]
+
+
+def instruction_sets(machine: str) -> dict[str, list[str]]:
+    """Each set's compiler flags, in link order.
+
+    The linker keeps the first copy of an inline function, so the most portable set comes first.
+    """
+    if machine == "x86_64":
+        return {"baseline": [], "avx2": _AVX2, "avx512": _AVX512}
+    return {"baseline": []}

@@ -1,0 +1,47 @@
+"""Which files under csrc/ a build compiles."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from torch_ext_build import BuildError
+
+CSRC = Path("csrc")
+
+# A source belongs to a family when its name, or a folder's above it, starts with a prefix.
+FAMILY_PREFIXES = {"gcd": ("gcd",), "scan": ("scan",), "comm": ("comm", "reduce")}
+
+
+def choose_families(setting: str, backend_supported: bool) -> tuple[str, ...]:
+    """The families that a value of TORCH_EXT_OPS asks for; by default, all that torch allows."""
+    asked = set(re.findall(r"[^,;\s]+", setting.lower()))
+    if not asked or asked == {"all"}:
+        return tuple(name for name in FAMILY_PREFIXES if name != "comm" or backend_supported)
+    if unknown := sorted(asked - FAMILY_PREFIXES.keys()):
+        raise BuildError(
+            f"TORCH_EXT_OPS names {', '.join(unknown)}; choose among {', '.join(FAMILY_PREFIXES)}"
+        )
+    if "comm" in asked and not backend_supported:
+        raise BuildError(
+            "the comm family needs torch 2.11 or newer, built with torch.distributed; "
+            "upgrade torch, or set TORCH_EXT_OPS=gcd,scan"
+        )
+    return tuple(name for name in FAMILY_PREFIXES if name in asked)
+
+
+def family_of(source: Path) -> str | None:
+    """The family of a source, or None for one that every build needs."""
+    for part in source.parts:
+        for family, prefixes in FAMILY_PREFIXES.items():
+            if part.startswith(prefixes):
+                return family
+    return None
+
+
+def find(folder: Path, suffix: str, families: Collection[str]) -> list[Path]:
+    """The sources under `folder` that these families need."""
+    return [
+        source
+        for source in sorted(folder.rglob(f"*{suffix}"))
+        if family_of(source.relative_to(folder.parent)) in (None, *families)
+    ]
