@@ -22,6 +22,7 @@ class BuildInfo:
     instruction_sets: tuple[str, ...]  # among baseline, avx2 and avx512
     gpu: str  # none, cuda, hip or dtk
     gpu_architectures: tuple[str, ...]
+    gpu_note: str = ""  # which toolkit, or why there is none
 
 
 def _read_build_info() -> BuildInfo:
@@ -32,7 +33,8 @@ def _read_build_info() -> BuildInfo:
             f"installed, this source folder hides it: run Python from another folder. {_REBUILD}"
         )
     fields = json.loads(record.read_bytes())
-    return BuildInfo(**{k: tuple(v) if isinstance(v, list) else v for k, v in fields.items()})
+    fields.update({name: tuple(value) for name, value in fields.items() if type(value) is list})
+    return BuildInfo(**fields)
 
 
 def _load(built_with: str) -> ModuleType:

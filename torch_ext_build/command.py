@@ -5,6 +5,7 @@ import os
 import platform
 import shlex
 import shutil
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -12,62 +13,101 @@ import torch
 from setuptools import Extension
 from torch.utils import cpp_extension
 
-from torch_ext_build import cpu, ninja, sources
-from torch_ext_build.sources import CSRC
+from torch_ext_build import BuildError, cpu, gpu, ninja, sources
+from torch_ext_build.gpu.toolchain import Toolchain, TorchFlavour
+from torch_ext_build.plan import Plan
 
-MODULE = CSRC / "ops" / "module.cpp"
+PACKAGE = Path("torch_ext")
+RECORD = "_build.json"
 
 
 def extension() -> Extension:
+    """Sources and toolkits are left to the command: an sdist must not depend on them."""
     return cpp_extension.CppExtension("torch_ext._C", [])
+
+
+def _words(variable: str) -> list[str]:
+    return shlex.split(os.environ.get(variable, ""))
+
+
+def _compiler() -> list[str]:
+    return _words("CXX") or ["c++"]
+
+
+def _check_tools() -> None:
+    if sys.platform != "linux":
+        raise BuildError(f"only Linux is supported, and this is {sys.platform}")
+    if not shutil.which(compiler := _compiler()[0]):
+        raise BuildError(
+            f"building needs a C++ compiler, and {compiler} was not found. Install g++ "
+            "(apt-get install g++, dnf install gcc-c++), or set CXX to a compiler"
+        )
+    if not shutil.which("ninja"):
+        raise BuildError("building needs ninja, which was not found; run: pip install ninja")
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        raise BuildError(
+            f"building needs Python.h, which is not in {sysconfig.get_path('include')}. Install "
+            "Python's headers (apt-get install python3-dev, dnf install python3-devel)"
+        )
+
+
+def make_plan(ext: Extension, build_temp: Path, toolchain: Toolchain | None) -> Plan:
+    """The plan that the environment's settings and the installed torch call for."""
+    recent_torch = torch.__version__ >= "2.11.0.dev0"
+    backend_supported = recent_torch and torch.distributed.is_available()
+    # Dependency files leave out system headers, so each torch gets objects of its own.
+    variant = f"torch-{torch.__version__}"
+    sanitize = []
+    if sanitizers := os.environ.get("TORCH_EXT_SANITIZE"):
+        variant += "-sanitized"
+        sanitize = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-O1", "-g1"]
+    return Plan(
+        folder=build_temp / variant,
+        families=sources.choose_families(os.environ.get("TORCH_EXT_OPS", ""), backend_supported),
+        machine=platform.machine(),
+        compiler=_compiler(),
+        standard="c++20" if recent_torch else "c++17",
+        include_dirs=[Path(path) for path in (*ext.include_dirs, sysconfig.get_path("include"))],
+        defines=ext.extra_compile_args,
+        library_dirs=[Path(path) for path in ext.library_dirs],
+        libraries=ext.libraries,
+        gpu=toolchain,
+        strict=os.environ.get("TORCH_EXT_STRICT") == "1",
+        compile_flags=[*sanitize, *_words("CXXFLAGS")],
+        link_flags=[*sanitize, *_words("LDFLAGS")],
+    )
 
 
 class BuildExtension(cpp_extension.BuildExtension):
     """torch's command, with flags for each object: torch's own has one set for all sources."""
 
+    def run(self) -> None:
+        _check_tools()
+        super().run()
+
     def build_extension(self, ext: Extension) -> None:
-        families = sources.choose_families(os.environ.get("TORCH_EXT_OPS", ""), True)
-        folder = Path(self.build_temp) / f"torch-{torch.__version__}"
-        cxx = shlex.split(cpp_extension.get_cxx_compiler())
-        flags = [*cxx, "-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fopenmp", "-Wall"]
-        flags += ["-fvisibility=hidden", "-fvisibility-inlines-hidden", f"-I{CSRC}"]
-        for include in [*ext.include_dirs, sysconfig.get_path("include")]:
-            flags += ["-isystem", include]
-        flags += ext.extra_compile_args
-
-        steps = []
-        for source in sources.find(CSRC, ".cpp", families):
-            if source.is_relative_to(cpu.KERNELS) or source.parts[1] in ("cuda", "hip"):
-                continue
-            defines = [f"-DTORCH_EXT_WITH_{name.upper()}" for name in families if source == MODULE]
-            steps.append(ninja.compile_step(flags + defines, source, folder / f"{source}.o"))
-        instruction_sets = cpu.instruction_sets(platform.machine())
-        for name, isa_flags in instruction_sets.items():
-            compiler = [*flags, *cpu.KERNEL_FLAGS, *isa_flags, f"-DTORCH_EXT_ISA={name}"]
-            for source in sources.find(cpu.KERNELS, ".cpp", families):
-                steps.append(ninja.compile_step(compiler, source, folder / f"{source}.{name}.o"))
-
-        library = folder / "_C.so"
-        objects = [step.output for step in steps]
-        link = [*cxx, "-shared", "-fopenmp", *map(str, objects), "-o", str(library)]
-        link += [f"-L{path}" for path in ext.library_dirs] + [f"-l{name}" for name in ext.libraries]
-        ninja.run([*steps, ninja.Step(library, objects, link)], folder)
+        toolchain, why = gpu.choose(os.environ.get("TORCH_EXT_GPU", ""), TorchFlavour.installed())
+        plan = make_plan(ext, Path(self.build_temp), toolchain)
+        self.record = {
+            "torch_version": str(torch.__version__),
+            "families": plan.families,
+            "instruction_sets": list(cpu.instruction_sets(plan.machine)),
+            "gpu": toolchain.name if toolchain else "none",
+            "gpu_architectures": toolchain.architectures if toolchain else [],
+            "gpu_note": why,
+        }
+        print(f"torch_ext: building {', '.join(plan.families)} against torch {torch.__version__}")
+        print(f"torch_ext: GPU toolchain: {self.record['gpu']} ({why})", flush=True)
+        ninja.run(plan.steps(), plan.folder)
 
         target = Path(self.get_ext_fullpath(ext.name))
         target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(library, target)
-        self.record = {
-            "torch_version": str(torch.__version__),
-            "families": families,
-            "instruction_sets": list(instruction_sets),
-            "gpu": "none",
-            "gpu_architectures": [],
-        }
+        shutil.copy(plan.library, target)
         self._write_record(target.parent)
 
     def copy_extensions_to_source(self) -> None:
         super().copy_extensions_to_source()
-        self._write_record(Path("torch_ext"))
+        self._write_record(PACKAGE)
 
     def _write_record(self, package: Path) -> None:
-        (package / "_build.json").write_text(json.dumps(self.record, indent=2) + "\n")
+        (package / RECORD).write_text(json.dumps(self.record, indent=2) + "\n")

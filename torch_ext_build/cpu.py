@@ -4,8 +4,7 @@ from torch_ext_build.sources import CSRC
 
 KERNELS = CSRC / "cpu" / "kernels"
 
-# Contraction would fuse a multiply and an add in some instruction sets only, and change the bits.
-KERNEL_FLAGS = ["-O3", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi"]
+KERNEL_FLAGS = ["-O3", "-fno-math-errno", "-Wno-psabi"]
 
 _AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2", "-mlzcnt"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512cd", "-mavx512dq", "-mavx512vl"]

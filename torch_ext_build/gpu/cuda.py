@@ -1,0 +1,117 @@
+"""NVIDIA's toolkit."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+from unittest import mock
+
+from torch.utils import cpp_extension
+
+from torch_ext_build import BuildError
+from torch_ext_build.gpu.toolchain import (
+    Toolchain,
+    ToolkitMissing,
+    TorchFlavour,
+    architecture_list,
+    device_compiler,
+    first_set,
+    major,
+)
+
+INSTALL_PREFIX = Path("/usr/local")
+
+# Machine code also runs on later minor versions, and compute_90's PTX on everything newer.
+DEFAULT_ARCHITECTURES = (75, 80, 90, 100, 120)
+PTX_ARCHITECTURE = 90
+
+_WAY_OUT = "Set CUDA_HOME to a matching toolkit"
+
+
+def _ask(nvcc: Path, *arguments: str) -> str:
+    return subprocess.run(
+        [nvcc, *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ).stdout
+
+
+def _find_nvcc(torch_cuda: str) -> Path:
+    if home := first_set("CUDA_HOME", "CUDA_PATH"):
+        candidates = [home / "bin" / "nvcc"]
+    else:
+        candidates = [Path(path) for path in [shutil.which("nvcc")] if path]
+        candidates += sorted(INSTALL_PREFIX.glob("cuda*/bin/nvcc"))
+
+    mismatches = []
+    for nvcc in filter(Path.is_file, candidates):
+        release = re.search(r"release (\d+\.\d+)", _ask(nvcc, "--version"))
+        if release and major(release[1]) == major(torch_cuda):
+            return nvcc
+        mismatches.append(f"{nvcc} is CUDA {release[1] if release else 'of unknown version'}")
+    where = f"in {home}/bin" if home else f"on the PATH or in {INSTALL_PREFIX}/cuda*"
+    cause = " and ".join(mismatches) or f"there is no nvcc {where}"
+    raise ToolkitMissing(f"torch was built with CUDA {torch_cuda}, but {cause}. {_WAY_OUT}")
+
+
+def _root_of(nvcc: Path) -> Path:
+    # The nvcc on the PATH may be a script outside its toolkit, so let it say where it lives.
+    top = re.search(r"^#\$ TOP=(.+)$", _ask(nvcc, "--dryrun", "-c", "probe.cu"), re.MULTILINE)
+    return Path(top[1]).resolve() if top else nvcc.parent.parent
+
+
+def _default_architectures(nvcc: Path, flavour: TorchFlavour) -> list[str]:
+    supported = set(map(int, re.findall(r"compute_(\d+)", _ask(nvcc, "--list-gpu-arch"))))
+    visible = {int(name.removeprefix("sm_")) for name in flavour.visible}
+    too_old = {number for number in visible if number < min(DEFAULT_ARCHITECTURES)}
+    chosen = sorted(supported & {*DEFAULT_ARCHITECTURES, *too_old})
+    if not chosen:
+        raise BuildError(f"{nvcc} lists no usable architecture; set TORCH_CUDA_ARCH_LIST")
+    ptx = min(PTX_ARCHITECTURE, chosen[-1])
+    return [f"{n // 10}.{n % 10}{'+PTX' if n == ptx else ''}" for n in chosen]
+
+
+def _architecture_flags(nvcc: Path, flavour: TorchFlavour) -> list[str]:
+    asked = architecture_list("TORCH_CUDA_ARCH_LIST")
+    if asked == ["native"] and not flavour.visible:
+        raise BuildError("TORCH_CUDA_ARCH_LIST is native, but no GPU is visible")
+    names = ";".join(asked or _default_architectures(nvcc, flavour))
+    # torch knows the list's syntax, names such as Hopper included, and reads it only from there.
+    with mock.patch.dict(os.environ, TORCH_CUDA_ARCH_LIST=names):
+        try:
+            return cpp_extension._get_cuda_arch_flags()
+        except ValueError as error:
+            raise BuildError(f"TORCH_CUDA_ARCH_LIST is {names}: {error}") from None
+
+
+def _host_compiler_flags() -> list[str]:
+    words = shlex.split(os.environ.get("CXX", ""))
+    compilers = [word for word in words if Path(word).name not in ("ccache", "sccache")]
+    return ["-ccbin", compilers[0]] if compilers else []
+
+
+def find(flavour: TorchFlavour) -> Toolchain:
+    if not flavour.cuda:
+        raise BuildError(f"CUDA kernels need a CUDA build of torch, but torch is {flavour}")
+    nvcc = _find_nvcc(flavour.cuda)
+    root = _root_of(nvcc)
+    with mock.patch.object(cpp_extension, "CUDA_HOME", str(root)):
+        extension = cpp_extension.CUDAExtension("torch_ext._C", [])
+    gencode = _architecture_flags(nvcc, flavour)
+    return Toolchain(
+        name="cuda",
+        root=root,
+        architectures=[flag.rpartition("code=")[2] for flag in gencode],
+        compiler=[
+            *device_compiler(nvcc),
+            *_host_compiler_flags(),
+            *cpp_extension.COMMON_NVCC_FLAGS,
+            *gencode,
+            "-Xcompiler=-fPIC,-fvisibility=hidden,-Wall",
+        ],
+        strict_flags=["-Werror=all-warnings", "-Xcompiler=-Werror", "-Xptxas=--warn-on-spills"],
+        defines=[],
+        include_dirs=[Path(path) for path in extension.include_dirs],
+        library_dirs=[Path(path) for path in extension.library_dirs],
+        libraries=extension.libraries,
+    )
