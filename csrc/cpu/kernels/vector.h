@@ -1,0 +1,181 @@
+// The compiler's vector types, at the width of the instruction set being compiled, and the few
+// intrinsics that it cannot find by itself.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+#include <utility>
+
+#include "math/lanes.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define TORCH_EXT_UNROLL _Pragma("GCC unroll 16")
+#define TORCH_EXT_INLINE_LAMBDA __attribute__((always_inline))
+
+namespace torch_ext::cpu::TORCH_EXT_ISA {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+template <typename T, int kCount>
+struct VectorType {
+  typedef T type __attribute__((vector_size(sizeof(T) * kCount)));
+};
+
+// One register of T, unless a count is given.
+template <typename T, int kCount = kVectorBytes / sizeof(T)>
+using Vector = typename VectorType<T, kCount>::type;
+
+template <typename V>
+using ElementOf = std::decay_t<decltype(std::declval<V>()[0])>;
+
+template <typename V>
+constexpr int kLanesOf = sizeof(V) / sizeof(ElementOf<V>);
+
+// Neither needs alignment.
+template <typename V>
+TORCH_EXT_INLINE V load(const void* from) {
+  V v;
+  __builtin_memcpy(&v, from, sizeof(V));
+  return v;
+}
+template <typename V>
+TORCH_EXT_INLINE void store(void* to, V v) {
+  __builtin_memcpy(to, &v, sizeof(V));
+}
+
+template <typename Pattern, typename V, int... kLane>
+TORCH_EXT_INLINE V shuffle(V a, V b, std::integer_sequence<int, kLane...>) {
+#if defined(__clang__) || __GNUC__ >= 12
+  return __builtin_shufflevector(a, b, Pattern::source(kLane)...);
+#else
+  return __builtin_shuffle(a, b, decltype(a == b){Pattern::source(kLane)...});
+#endif
+}
+
+// Lane i of the result is lane Pattern::source(i) of a followed by b.
+template <typename Pattern, typename V>
+TORCH_EXT_INLINE V shuffle(V a, V b) {
+  return shuffle<Pattern>(a, b, std::make_integer_sequence<int, kLanesOf<V>>{});
+}
+
+template <typename V, int... kLane>
+TORCH_EXT_INLINE V lane_numbers(std::integer_sequence<int, kLane...>) {
+  return V{kLane...};
+}
+
+// 0, 1, 2, ...
+template <typename V>
+TORCH_EXT_INLINE V lane_numbers() {
+  return lane_numbers<V>(std::make_integer_sequence<int, kLanesOf<V>>{});
+}
+
+// Whether a comparison of whole registers held in every lane.
+template <typename Mask>
+TORCH_EXT_INLINE bool all_lanes(Mask mask) {
+  static_assert(sizeof(Mask) == kVectorBytes);
+  if (__builtin_constant_p(mask)) {
+    bool all = true;
+    TORCH_EXT_UNROLL
+    for (int i = 0; i < kLanesOf<Mask>; ++i) all &= mask[i] != 0;
+    return all;
+  }
+#if defined(__AVX512F__)
+  return _mm512_movepi8_mask(bit_cast<__m512i>(mask)) == ~uint64_t{0};
+#elif defined(__AVX2__)
+  return _mm256_movemask_epi8(bit_cast<__m256i>(mask)) == -1;
+#elif defined(__x86_64__)
+  return _mm_movemask_epi8(bit_cast<__m128i>(mask)) == 0xffff;
+#else
+  const auto halves = bit_cast<Vector<int64_t>>(mask);
+  return (halves[0] & halves[1]) == -1;
+#endif
+}
+
+// Calls the x86 intrinsic of this name for a whole register.
+#if defined(__AVX512F__)
+#define TORCH_EXT_X86(name) _mm512_##name
+#elif defined(__AVX2__)
+#define TORCH_EXT_X86(name) _mm256_##name
+#elif defined(__x86_64__)
+#define TORCH_EXT_X86(name) _mm_##name
+#endif
+
+// Lane by lane, as static_cast.
+template <typename To, typename V>
+TORCH_EXT_INLINE Vector<To, kLanesOf<V>> convert(V v) {
+#if defined(__AVX2__)
+  // GCC would convert each half on its own.
+  if constexpr (std::is_same_v<To, double> && std::is_same_v<V, Vector<float, kVectorBytes / 8>>) {
+    return TORCH_EXT_X86(cvtps_pd)(v);
+  }
+#endif
+  return __builtin_convertvector(v, Vector<To, kLanesOf<V>>);
+}
+
+}  // namespace torch_ext::cpu::TORCH_EXT_ISA
+
+namespace torch_ext {
+
+template <typename V>
+struct Lanes<V, std::void_t<cpu::TORCH_EXT_ISA::ElementOf<V>>> {
+  using Scalar = cpu::TORCH_EXT_ISA::ElementOf<V>;
+  static constexpr int kCount = cpu::TORCH_EXT_ISA::kLanesOf<V>;
+  using Signed = cpu::TORCH_EXT_ISA::Vector<int64_t, kCount>;
+  using Unsigned = cpu::TORCH_EXT_ISA::Vector<uint64_t, kCount>;
+
+  static TORCH_EXT_INLINE V splat(Scalar value) { return value - V{}; }
+
+  template <typename Mask>
+  static TORCH_EXT_INLINE bool all(Mask mask) {
+    return cpu::TORCH_EXT_ISA::all_lanes(mask);
+  }
+
+  // Rounds once where the instruction set can, so its bits depend on the instruction set.
+  static TORCH_EXT_INLINE V multiply_add(V a, V b, V c) {
+#if defined(__FMA__)
+    if constexpr (std::is_same_v<Scalar, float>) {
+      return TORCH_EXT_X86(fmadd_ps)(a, b, c);
+    } else {
+      return TORCH_EXT_X86(fmadd_pd)(a, b, c);
+    }
+#elif defined(__aarch64__)
+    return each([](Scalar x, Scalar y, Scalar z) { return std::fma(x, y, z); }, a, b, c);
+#else
+    return a * b + c;
+#endif
+  }
+
+  static TORCH_EXT_INLINE V larger(V a, V b) {
+#if defined(__x86_64__)
+    if constexpr (std::is_same_v<Scalar, double>) return TORCH_EXT_X86(max_pd)(a, b);
+#endif
+    return a > b ? a : b;
+  }
+
+  static TORCH_EXT_INLINE V smaller(V a, V b) {
+#if defined(__x86_64__)
+    if constexpr (std::is_same_v<Scalar, double>) return TORCH_EXT_X86(min_pd)(a, b);
+#endif
+    return a < b ? a : b;
+  }
+
+  template <typename Function, typename... Arguments>
+  static TORCH_EXT_INLINE V each(Function function, Arguments... arguments) {
+    V result{};
+    for (int i = 0; i < kCount; ++i) result[i] = function(arguments[i]...);
+    return result;
+  }
+};
+
+}  // namespace torch_ext

@@ -1,0 +1,77 @@
+// Doubles with a separate exponent, so that a regrouped product cannot leave their range.
+//
+// Scaling by a power of two is exact, so the results are those of doubles with no overflow or
+// underflow. Every choice is made lane by lane; a branch on all lanes only skips work that would
+// change nothing. A lane's bits therefore never depend on its neighbours.
+#pragma once
+
+#include "math/complex.h"
+
+namespace torch_ext {
+
+// 2^k for a whole k from -1022 to 1023.
+template <typename V>
+TORCH_EXT_INLINE V power_of_two(V k) {
+  return bit_cast<V>(bits_of(k + (0x1p52 + 1023)) << 52);
+}
+
+// floor(log2(x)) for a positive normal x.
+template <typename V>
+TORCH_EXT_INLINE V exponent_of(V x) {
+  return bit_cast<V>((bits_of(x) >> 52) | bits_of(0x1p52)) - (0x1p52 + 1023);
+}
+
+// Whether x is zero or within a factor `bound` of one.
+template <typename Value>
+TORCH_EXT_INLINE auto is_moderate(Value x, double bound) {
+  const auto size = magnitude(x);
+  return (size <= bound) & ((size >= 1 / bound) | (size == 0.0));
+}
+
+// mantissa * 2^exponent. Mantissas must stay within 2^-400 and 2^400.
+template <typename Value>
+struct Scaled {
+  using V = LaneOf<Value>;
+
+  Value mantissa;
+  V exponent;
+
+  // The exponent is -0 because the compiler may drop x + -0, but not x + 0.
+  static TORCH_EXT_INLINE Scaled plain(Value x) { return {x, splat<V>(-0.0)}; }
+
+  // The same number, with a mantissa that is moderate.
+  TORCH_EXT_INLINE Scaled rescaled(double bound) const {
+    const auto moderate = is_moderate(mantissa, bound);
+    if (Lanes<V>::all(moderate)) return *this;
+    const V shift =
+        select(moderate, splat<V>(-0.0), clamp(exponent_of(magnitude(mantissa)), -1022, 1022));
+    return {select(moderate, mantissa, times_real(mantissa, power_of_two(-shift))),
+            exponent + shift};
+  }
+
+  // Rounded to a double, once: where the first product is inexact, the second is 0 or infinite.
+  TORCH_EXT_INLINE Value value() const {
+    const V last = clamp(exponent, -1000, 1000);
+    const V first = clamp(exponent - last, -1000, 1000);
+    return times_real(times_real(mantissa, power_of_two(first)), power_of_two(last));
+  }
+
+  friend TORCH_EXT_INLINE Scaled operator*(Scaled a, Scaled b) {
+    return {a.mantissa * b.mantissa, a.exponent + b.exponent};
+  }
+
+  friend TORCH_EXT_INLINE Scaled operator+(Scaled a, Scaled b) {
+    if (Lanes<V>::all(a.exponent == b.exponent)) return {a.mantissa + b.mantissa, b.exponent};
+    // A zero's exponent means nothing, and must not push the other term out of range.
+    const V of_b = select(magnitude(b.mantissa) == 0.0, a.exponent, b.exponent);
+    const V of_a = select(magnitude(a.mantissa) == 0.0, of_b, a.exponent);
+    const V top = larger(of_a, of_b);
+    // A term scaled by 2^-900 is as negligible as by anything less, and infinity survives it.
+    const V lowest = splat<V>(-900);
+    return {times_real(a.mantissa, power_of_two(larger(of_a - top, lowest))) +
+                times_real(b.mantissa, power_of_two(larger(of_b - top, lowest))),
+            top};
+  }
+};
+
+}  // namespace torch_ext

@@ -1,0 +1,53 @@
+#pragma once
+
+#include "math/scaled.h"
+#include "math/scan/operator.h"
+
+namespace torch_ext {
+
+// Eight factors and two settled states make 8 * 24 + 2 * 100 bits, within what Scaled allows.
+constexpr double kFactorBound = 0x1p24;
+constexpr double kSettledBound = 0x1p100;
+
+template <typename Value>
+struct Product : ScanOperator<Value> {
+  using typename Product::ScanOperator::Inputs;
+  using typename Product::ScanOperator::Position;
+  static constexpr bool kHasPlainCase = true;
+
+  using State = Scaled<Value>;
+
+  static TORCH_EXT_INLINE State identity() { return State::plain(constant<Value>(1)); }
+  static TORCH_EXT_INLINE auto is_plain(const Inputs& x) { return is_moderate(x[0], kFactorBound); }
+  template <bool kPlain>
+  static TORCH_EXT_INLINE State lift(const Inputs& x, Position) {
+    return kPlain ? State::plain(x[0]) : State::plain(x[0]).rescaled(kFactorBound);
+  }
+  static TORCH_EXT_INLINE State combine(State first, State then) { return first * then; }
+  static TORCH_EXT_INLINE State settle(State state) { return state.rescaled(kSettledBound); }
+  static TORCH_EXT_INLINE Value project(State state, const Inputs&) { return state.value(); }
+};
+
+// Wraps, as torch's does.
+template <typename Value>
+struct IntegerProduct : ScanOperator<Value> {
+  using typename IntegerProduct::ScanOperator::Inputs;
+  using typename IntegerProduct::ScanOperator::Position;
+  static constexpr bool kExact = true;
+
+  struct State {
+    Value product;
+  };
+
+  static TORCH_EXT_INLINE State identity() { return {constant<Value>(1)}; }
+  template <bool kPlain>
+  static TORCH_EXT_INLINE State lift(const Inputs& x, Position) {
+    return {x[0]};
+  }
+  static TORCH_EXT_INLINE State combine(State first, State then) {
+    return {first.product * then.product};
+  }
+  static TORCH_EXT_INLINE Value project(State state, const Inputs&) { return state.product; }
+};
+
+}  // namespace torch_ext

@@ -1,0 +1,58 @@
+#pragma once
+
+#include "math/scan/product.h"
+
+namespace torch_ext {
+
+// h -> a * h + b, from inputs (b, a, weight). Outputs are multiplied by the weight, which lets a
+// derivative finish in the same pass and the same range.
+template <typename Value>
+struct Recurrence : ScanOperator<Value, 3> {
+  using typename Recurrence::ScanOperator::Inputs;
+  using typename Recurrence::ScanOperator::Position;
+  using Number = Scaled<Value>;
+  static constexpr bool kTakesInitial = true;
+  static constexpr bool kHasPlainCase = true;
+
+  // Without this the third input is not read.
+  bool weighted;
+  // h -> a * (h + b) instead, with h + b as the output of an exclusive scan. Run backwards, that
+  // is the transpose of the ordinary form.
+  bool transposed;
+
+  struct State {
+    Number gate, h;
+  };
+
+  static TORCH_EXT_INLINE State identity() {
+    return {Number::plain(constant<Value>(1)), Number::plain(constant<Value>(0))};
+  }
+  static TORCH_EXT_INLINE State start(Value initial) {
+    return {identity().gate, Number::plain(initial).rescaled(kSettledBound)};
+  }
+  static TORCH_EXT_INLINE auto is_plain(const Inputs& in) {
+    return is_moderate(in[0], kSettledBound) & is_moderate(in[1], kFactorBound);
+  }
+  template <bool kPlain>
+  TORCH_EXT_INLINE State lift(const Inputs& in, Position) const {
+    Number b = Number::plain(in[0]), a = Number::plain(in[1]);
+    if constexpr (kPlain) return {a, Number::plain(transposed ? in[1] * in[0] : in[0])};
+    a = a.rescaled(kFactorBound);
+    b = b.rescaled(kSettledBound);
+    return {a, transposed ? a * b : b};
+  }
+  static TORCH_EXT_INLINE State combine(State first, State then) {
+    return {first.gate * then.gate, then.gate * first.h + then.h};
+  }
+  static TORCH_EXT_INLINE State settle(State state) {
+    return {state.gate.rescaled(kSettledBound), state.h.rescaled(kSettledBound)};
+  }
+  TORCH_EXT_INLINE Value project(State state, const Inputs& in) const {
+    Number h = state.h;
+    if (transposed) h = h + Number::plain(in[0]).rescaled(kSettledBound);
+    if (weighted) h = h * Number::plain(in[2]).rescaled(kSettledBound);
+    return h.value();
+  }
+};
+
+}  // namespace torch_ext

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <type_traits>
+
+#include "math/scan/operator.h"
+
+namespace torch_ext {
+
+// For wrapping integers, and for floats whose accumulator has a wider range than they do.
+template <typename Value>
+struct Sum : ScanOperator<Value> {
+  using typename Sum::ScanOperator::Inputs;
+  using typename Sum::ScanOperator::Position;
+  static constexpr bool kExact = std::is_integral_v<typename Lanes<LaneOf<Value>>::Scalar>;
+
+  struct State {
+    Value total;
+  };
+
+  static TORCH_EXT_INLINE State identity() { return {constant<Value>(0)}; }
+  template <bool kPlain>
+  static TORCH_EXT_INLINE State lift(const Inputs& x, Position) {
+    return {x[0]};
+  }
+  static TORCH_EXT_INLINE State combine(State first, State then) {
+    return {first.total + then.total};
+  }
+  static TORCH_EXT_INLINE Value project(State state, const Inputs&) { return state.total; }
+};
+
+// For doubles, which have no wider type. Huge terms are summed apart and scaled down, so that a
+// group of them cannot overflow where the running total does not.
+template <typename Value>
+struct DoubleSum : ScanOperator<Value> {
+  using typename DoubleSum::ScanOperator::Inputs;
+  using typename DoubleSum::ScanOperator::Position;
+  using V = LaneOf<Value>;
+  static constexpr bool kHasPlainCase = true;
+
+  struct State {
+    Value ordinary, huge;
+  };
+
+  static TORCH_EXT_INLINE State identity() { return {constant<Value>(0), constant<Value>(0)}; }
+  static TORCH_EXT_INLINE auto is_plain(const Inputs& x) { return magnitude(x[0]) < kHuge; }
+  template <bool kPlain>
+  static TORCH_EXT_INLINE State lift(const Inputs& x, Position) {
+    // The compiler may drop x + -0, but not x + 0.
+    if constexpr (kPlain) return {x[0], -constant<Value>(0)};
+    return {ordinary_part(x[0]), huge_part(x[0])};
+  }
+  static TORCH_EXT_INLINE State combine(State first, State then) {
+    return {first.ordinary + then.ordinary, first.huge + then.huge};
+  }
+  static TORCH_EXT_INLINE Value project(State state, const Inputs&) {
+    return state.ordinary + times_real(state.huge, splat<V>(0x1p64));
+  }
+
+ private:
+  static constexpr double kHuge = 0x1p960;
+
+  static TORCH_EXT_INLINE V ordinary_part(V x) {
+    return select(magnitude(x) < kHuge, x, splat<V>(-0.0));
+  }
+  static TORCH_EXT_INLINE V huge_part(V x) {
+    return select(magnitude(x) < kHuge, splat<V>(-0.0), x) * 0x1p-64;
+  }
+  static TORCH_EXT_INLINE Complex<V> ordinary_part(Complex<V> z) {
+    return {ordinary_part(z.re), ordinary_part(z.im)};
+  }
+  static TORCH_EXT_INLINE Complex<V> huge_part(Complex<V> z) {
+    return {huge_part(z.re), huge_part(z.im)};
+  }
+};
+
+// Adds int64 lengths. From a negative one on, or once the total passes `limit`, it gives -1.
+template <typename Value>
+struct CheckedSum : Sum<Value> {
+  using typename Sum<Value>::Inputs;
+  using typename Sum<Value>::State;
+
+  int64_t limit;
+
+  static TORCH_EXT_INLINE State combine(State first, State then) {
+    const Value total = bit_cast<Value>(bits_of(first.total) + bits_of(then.total));
+    return {select((first.total | then.total | total) < 0, splat<Value>(-1), total)};
+  }
+  TORCH_EXT_INLINE Value project(State state, const Inputs&) const {
+    return select((state.total < 0) | (state.total > limit), splat<Value>(-1), state.total);
+  }
+};
+
+}  // namespace torch_ext

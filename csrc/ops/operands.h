@@ -1,0 +1,41 @@
+// What every op does with its tensors before it plans: check them, and allocate the output.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <string>
+
+#include "math/dtype.h"
+
+namespace torch_ext {
+
+// "float32", as users spell it.
+std::string dtype_name(at::ScalarType type);
+
+// Raises for a dtype that no kernel reads.
+DType kernel_dtype(const char* op, at::ScalarType type);
+
+// Raises unless the tensor is an ordinary strided one.
+void check_strided(const char* op, const char* name, const at::Tensor& tensor);
+
+void check_same_device(const char* op, const char* name, const at::Tensor& tensor,
+                       const char* other_name, const at::Tensor& other);
+
+// Whether a kernel may use the tensor's memory as it is: the tensor is not being traced,
+// transformed or subclassed, and is no lazily negated or conjugated view.
+bool is_plain_memory(const at::Tensor& tensor);
+
+// Resizes an empty `out`. Raises if it has another shape, or holds one element at two indices.
+void prepare_out(const char* op, const at::Tensor& out, c10::SymIntArrayRef shape);
+
+enum class Overlap { None, Same, Partial };
+
+// Same means element for element. Partial means that the two may share memory in another way.
+Overlap overlap_of(const at::Tensor& a, const at::Tensor& b);
+
+// Uninitialised; contiguous unless strides are given.
+at::Tensor new_output(c10::SymIntArrayRef shape, at::ScalarType type, c10::Device device,
+                      std::optional<c10::SymIntArrayRef> strides = std::nullopt);
+
+}  // namespace torch_ext

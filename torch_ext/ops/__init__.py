@@ -1,0 +1,1 @@
+"""The public functions of each op family, with their vmap rules."""
