@@ -19,6 +19,8 @@ from torch_ext_build.plan import Plan
 
 PACKAGE = Path("torch_ext")
 RECORD = "_build.json"
+# An editable install would compile in a temporary folder, and the next build would start over.
+OBJECTS = Path("build", f"temp.{sysconfig.get_platform()}-{sys.implementation.cache_tag}")
 
 
 def extension() -> Extension:
@@ -51,7 +53,7 @@ def _check_tools() -> None:
         )
 
 
-def make_plan(ext: Extension, build_temp: Path, toolchain: Toolchain | None) -> Plan:
+def make_plan(ext: Extension, toolchain: Toolchain | None) -> Plan:
     """The plan that the environment's settings and the installed torch call for."""
     recent_torch = torch.__version__ >= "2.11.0.dev0"
     backend_supported = recent_torch and torch.distributed.is_available()
@@ -62,7 +64,7 @@ def make_plan(ext: Extension, build_temp: Path, toolchain: Toolchain | None) -> 
         variant += "-sanitized"
         sanitize = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-O1", "-g1"]
     return Plan(
-        folder=build_temp / variant,
+        folder=OBJECTS / variant,
         families=sources.choose_families(os.environ.get("TORCH_EXT_OPS", ""), backend_supported),
         machine=platform.machine(),
         compiler=_compiler(),
@@ -87,7 +89,7 @@ class BuildExtension(cpp_extension.BuildExtension):
 
     def build_extension(self, ext: Extension) -> None:
         toolchain, why = gpu.choose(os.environ.get("TORCH_EXT_GPU", ""), TorchFlavour.installed())
-        plan = make_plan(ext, Path(self.build_temp), toolchain)
+        plan = make_plan(ext, toolchain)
         self.record = {
             "torch_version": str(torch.__version__),
             "families": plan.families,

@@ -9,6 +9,10 @@ KERNEL_FLAGS = ["-O3", "-fno-math-errno", "-Wno-psabi"]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2", "-mlzcnt"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512cd", "-mavx512dq", "-mavx512vl"]
 
+# GCC 12 warns of the undefined operands inside its own AVX-512 intrinsics. The other sets still
+# check the same source. The last flag is for clang, which lacks the one before.
+_AVX512 += ["-Wno-uninitialized", "-Wno-maybe-uninitialized", "-Wno-unknown-warning-option"]
+
 
 def instruction_sets(machine: str) -> dict[str, list[str]]:
     """Each set's compiler flags, in link order.

@@ -1,0 +1,91 @@
+"""Which objects a build compiles, in what order it links them, and when it compiles again."""
+
+import os
+from pathlib import Path
+
+import pytest
+from setuptools import Distribution
+
+from torch_ext_build import BuildError, command, ninja, sources
+from torch_ext_build.gpu.toolchain import TorchFlavour
+
+CPU_TORCH = TorchFlavour()
+
+
+def test_a_family_brings_its_sources_and_the_shared_ones(machine, monkeypatch):
+    machine.nvcc("bin/nvcc")
+    monkeypatch.setattr("platform.machine", lambda: "aarch64")
+    monkeypatch.setenv("TORCH_EXT_OPS", "scan")
+    commands = machine.build(TorchFlavour(cuda="13.0"))
+    assert set(commands) == {
+        "csrc/ops/module.cpp.o",
+        "csrc/ops/scan_autograd.cpp.o",
+        "csrc/cpu/kernels/scan/sum.cpp.baseline.o",
+        "csrc/cuda/scan.cu.o",
+        "_C.so",
+    }
+    told = [word for words in commands.values() for word in words if "TORCH_EXT_WITH" in word]
+    assert told == ["-DTORCH_EXT_WITH_SCAN"]
+
+
+@pytest.mark.parametrize("setting", ["gcd,scan", "scan gcd", " GCD; scan, "])
+def test_families_are_read_as_people_type_them(setting):
+    assert sources.choose_families(setting, backend_supported=True) == ("gcd", "scan")
+
+
+def test_an_unknown_family_is_an_error():
+    with pytest.raises(BuildError, match="names cumsum; choose among gcd, scan, comm"):
+        sources.choose_families("gcd,cumsum", backend_supported=True)
+
+
+def test_an_old_torch_gets_the_ops_alone():
+    assert sources.choose_families("", backend_supported=False) == ("gcd", "scan")
+    with pytest.raises(BuildError, match="the comm family needs torch 2.11"):
+        sources.choose_families("comm", backend_supported=False)
+
+
+def test_wide_instructions_stay_in_their_objects_and_are_linked_last(machine, monkeypatch):
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    commands = machine.build(CPU_TORCH)
+    folder = f"{machine.plan.folder}/"
+    linked = [word.removeprefix(folder) for word in commands["_C.so"] if word.endswith(".o")]
+    widths = [("-mavx2" in commands[name]) + ("-mavx512f" in commands[name]) for name in linked]
+    assert widths == sorted(widths)
+    assert widths == [{".avx2": 1, ".avx512": 2}.get(Path(n).suffixes[-2], 0) for n in linked]
+    assert set(widths) == {0, 1, 2}
+
+
+def test_only_what_changed_is_compiled_again(machine):
+    machine.program("opt/rocm/bin/hipcc")
+    rocm_torch = TorchFlavour(hip="6.4", architectures=("gfx90a",))
+    machine.build(rocm_torch)
+    assert not machine.build(rocm_torch)
+    Path("csrc/cuda/scan.cu").write_text("int changed;\n")
+    assert set(machine.build(rocm_torch)) == {"csrc/cuda/scan.cu.o", "_C.so"}
+
+
+def test_a_changed_header_recompiles_its_users(tmp_path):
+    compiler = os.environ.get("CXX", "c++").split()
+    header, source, output = tmp_path / "a $b.h", tmp_path / "a.cpp", tmp_path / "a.o"
+    header.write_text("int value = 1;\n")
+    source.write_text(f'#include "{header.name}"\n')
+    steps = [ninja.compile_step(compiler, source, output)]
+    ninja.run(steps, tmp_path)
+    built = output.stat().st_mtime_ns
+    ninja.run(steps, tmp_path)
+    assert output.stat().st_mtime_ns == built
+
+    header.write_text("#error changed\n")
+    os.utime(header, ns=(built + 10**9,) * 2)
+    with pytest.raises(BuildError, match="the build failed"):
+        ninja.run(steps, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("missing", "message"),
+    [("c++", "needs a C.. compiler, and c.. was not found. Install g"), ("ninja", "install ninja")],
+)
+def test_a_missing_tool_is_named(machine, missing, message):
+    (machine.root / "bin" / missing).unlink()
+    with pytest.raises(BuildError, match=message):
+        command.BuildExtension(Distribution({"ext_modules": [command.extension()]})).run()
