@@ -1,0 +1,82 @@
+# Each target sets up what it needs in $(VENV). `make help` lists them.
+PYTHON ?= python3
+VENV ?= .venv
+# Installed only if $(VENV) has no torch.
+TORCH ?= torch==2.13.0
+PYTEST_ARGS ?=
+
+# These builds stay on this machine, so they compile for the GPU that it has, if any.
+ifeq ($(wildcard /dev/nvidiactl /dev/dxg /dev/kfd),)
+export TORCH_EXT_GPU ?= none
+else
+export TORCH_CUDA_ARCH_LIST ?= native
+endif
+
+IN_VENV := PATH="$(abspath $(VENV))/bin:$$PATH"
+PIP_INSTALL := $(IN_VENV) python -m pip install --quiet
+CXX_SOURCES = $(shell find csrc tests bench -type f | grep -E '\.(h|cpp|cuh?)$$')
+
+.PHONY: help demo test bench build setup lint format clean gpu-check check-cuda check-hip \
+	check-torch check-sanitizers check-aarch64 check-no-avx2 check-installs
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-18s %s\n", $$1, $$2 }' Makefile
+
+demo: build ## Show what was built, check it and time it
+	$(IN_VENV) python -m torch_ext
+
+test: setup build ## Run the tests
+	$(IN_VENV) python -m pytest $(PYTEST_ARGS)
+
+bench: setup build ## Run the benchmarks
+	$(IN_VENV) python -m bench
+
+# Compiling before pip does so shows the progress; pip then finds the objects up to date.
+build: $(VENV)/.torch ## Compile whatever has changed, and install in editable mode
+	$(IN_VENV) python setup.py --quiet build_ext --inplace
+	@$(MAKE) --no-print-directory --silent $(VENV)/.editable
+
+setup: $(VENV)/.tools ## Install torch and the tools for tests and lint
+
+lint: setup ## Check format, lint and types
+	$(IN_VENV) ruff check .
+	$(IN_VENV) ruff format --check .
+	@$(IN_VENV) clang-format --dry-run --Werror $(CXX_SOURCES)
+	$(IN_VENV) mypy
+
+format: setup ## Format all Python, C++ and CUDA
+	$(IN_VENV) ruff check --select I --fix .
+	$(IN_VENV) ruff format .
+	@$(IN_VENV) clang-format -i $(CXX_SOURCES)
+
+clean: ## Remove what was compiled
+	rm -rf build torch_ext/_C.*.so torch_ext/_build.json
+
+gpu-check: ## On a real GPU, offline, with the torch that is there: build, test, sanitize, time
+	$(PYTHON) -m tests.gpu.check
+
+check-cuda: ## Compile with nvcc against a CUDA torch, and import the result
+check-hip: ## Compile the GPU sources through hipify for AMD and Hygon GPUs
+check-torch: ## Build and test against torch 2.5, 2.11 and 2.14
+check-sanitizers: ## Test the ops under AddressSanitizer and UBSan
+check-aarch64: ## Cross-compile for aarch64, and test under qemu
+check-no-avx2: ## Test the ops on an emulated processor without AVX2
+check-installs: ## Install from a folder, a wheel, an sdist and a git URL, with pip and uv
+
+check-cuda check-hip check-torch check-sanitizers check-aarch64 check-no-avx2 check-installs:
+	PYTHON=$(PYTHON) .ci/$@
+
+$(VENV)/.torch:
+	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
+	$(IN_VENV) python -m pip --version >/dev/null 2>&1 || $(IN_VENV) python -m ensurepip
+	$(PIP_INSTALL) "pip>=25.1" "setuptools>=70.1" ninja numpy
+	$(IN_VENV) python -m pip show --quiet torch 2>/dev/null || $(PIP_INSTALL) "$(TORCH)"
+	touch $@
+
+$(VENV)/.tools: pyproject.toml $(VENV)/.torch
+	$(PIP_INSTALL) --group test --group lint
+	touch $@
+
+$(VENV)/.editable: pyproject.toml $(VENV)/.torch
+	$(PIP_INSTALL) --no-build-isolation --editable .
+	touch $@
