@@ -101,6 +101,14 @@ def pick(
     return ranges
 
 
+def recipe_for(
+    topology: Topology, collective: Collective, message_bytes: int, algorithm: str | None = None
+) -> Recipe:
+    """What the backend runs on plain tensors with this many bytes in all blocks together."""
+    ranges = pick(topology, collective, algorithm)
+    return next(recipe for size, recipe in reversed(ranges) if size <= message_bytes)
+
+
 def _candidates(topology: Topology, algorithm: str | None) -> Iterable[tuple[str, ...]]:
     if not algorithm:
         # With one or two members the algorithms coincide, so only the first is tried.

@@ -72,7 +72,7 @@ class _Entry:
         return TopologyError(f"{self.place or 'the top level'} {problem}")
 
     def unexpected(self, expected: str) -> TopologyError:
-        kinds = {dict: "an object", list: "a list"}
+        kinds: dict[type, str] = {dict: "an object", list: "a list"}
         found = kinds.get(type(self.value)) or json.dumps(self.value)[:60]
         return self.error(f"is {found}; expected {expected}")
 

@@ -1,0 +1,45 @@
+"""Topologies and recipes to test on."""
+
+import itertools
+import random
+
+from torch_ext.distributed.algorithms import ALGORITHMS
+from torch_ext.distributed.planner import Recipe
+from torch_ext.distributed.schedule import Collective
+from torch_ext.distributed.topology import Topology
+
+
+def from_cuts(cuts, rng=None):
+    """Between neighbouring ranks, cut 1 starts a host and cut 2 a pod. `rng` interleaves them."""
+    labels = [(0, 0)]
+    for cut in cuts:
+        pod, host = labels[-1]
+        labels.append((pod + (cut == 2), host + (cut > 0)))
+    if rng is not None:
+        rng.shuffle(labels)
+    return Topology.from_labels(labels)
+
+
+def every_layout(ranks):
+    """Each sequence of pods and host sizes. Any other layout only renames the ranks of one."""
+    return [from_cuts(cuts) for cuts in itertools.product(range(3), repeat=ranks - 1)]
+
+
+def uneven_layout(seed, ranks):
+    rng = random.Random(seed)
+    weights = [rng.choice([1, 6, 20]), rng.choice([1, 4]), rng.choice([0, 1])]
+    return from_cuts(rng.choices(range(3), weights, k=ranks - 1), rng)
+
+
+def every_recipe(topology, names=None):
+    """Each form that the planner can pick, with each algorithm or else with `names` by level."""
+    one_host = len(topology.hosts) == 1
+    for algorithms in [names] if names else [(name,) * 3 for name in ALGORITHMS]:
+        for collective in Collective:
+            yield Recipe(collective, algorithms)
+            if one_host or collective is not Collective.ALL_GATHER:
+                yield Recipe(collective, algorithms, shared=True)
+        if topology.size > 1:
+            yield Recipe(Collective.ALL_REDUCE, algorithms, replicated=True)
+        if not one_host:
+            yield Recipe(Collective.ALL_REDUCE, algorithms, replicated=True, shared=True)
