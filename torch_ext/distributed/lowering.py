@@ -119,24 +119,25 @@ class Lowering:
         merges = _joined(phase.merges) if replicated else phase.merges
         kept = [merge for merge in merges if replicated or merge.keeper == me]
         given: dict[int, list[int]] = defaultdict(list)
+        untouched = True
         for merge in merges:
             for keeper in merge.ranks if replicated else (merge.keeper,):
                 if keeper != me:
                     given[keeper] += merge.positions
+                    untouched = phase.is_untouched(merge, me)
 
         in_host = phase.level is Level.HOST
         done = lag if in_host else lag + 1
         target = _OUTPUT
         if not is_last:
             target = self._claim_homes((p for merge in kept for p in merge.positions), done)
-        untouched = phase.is_untouched(merges[0], me)
         if in_host:
             steps, sources = self._share(phase, kept, given, untouched, tag, lag)
         else:
             steps, sources = self._send_partials(phase, kept, given, untouched, tag, lag)
 
         for merge in kept:
-            if untouched:
+            if phase.is_untouched(merge, me):
                 sources[me] = _INPUT
             else:
                 sources[me] = self._make_homes(merge.positions, done, in_host)

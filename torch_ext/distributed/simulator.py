@@ -99,16 +99,18 @@ class _Run:
         self._free_to_send = [0.0] * len(topology.hosts)
         self._free_to_receive = [0.0] * len(topology.hosts)
         self._half_started: dict[_Event, float] = {}
-        self._started: list[tuple[float, _Event]] = []
+        self._at_ports: list[tuple[float, bool, _Event]] = []
+        """A heap of Sends: when each reaches a port, and whether that is its receiver's."""
         self._ended: dict[_Event, float] = {}
         self._sleepers: dict[_Event, list[int]] = {}
         self._runnable = list(range(topology.size))
 
     def seconds(self) -> float:
         ranks = [self._run_rank(program) for program in self._programs]
-        while self._runnable or self._started:
+        while self._runnable or self._at_ports:
             if not self._runnable:
-                self._transmit(*heapq.heappop(self._started))
+                ready, has_left, send = heapq.heappop(self._at_ports)
+                (self._enter_host if has_left else self._leave_host)(ready, send)
                 continue
             rank = self._runnable.pop()
             if (awaited := next(ranks[rank], None)) is not None:
@@ -160,29 +162,37 @@ class _Run:
         if isinstance(step, Receive):
             send = (step.peer, program.partner[index], round_)
         if send in self._half_started:
-            heapq.heappush(self._started, (max(now, self._half_started.pop(send)), send))
+            heapq.heappush(self._at_ports, (max(now, self._half_started.pop(send)), False, send))
         else:
             self._half_started[send] = now
         return now
 
-    def _transmit(self, ready: float, send: _Event) -> None:
+    def _leave_host(self, ready: float, send: _Event) -> None:
+        rank, index, round_ = send
+        duration, _, _ = self._route(send)
+        host = self._topology.host_index(rank)
+        start = max(ready, self._free_to_send[host])
+        self._free_to_send[host] = start + duration
+        self._end(send, start + duration)
+        heapq.heappush(self._at_ports, (start, True, send))
+        if self._record is not None:
+            self._record(Span(rank, index, round_, start, start + duration, on_port=True))
+
+    def _enter_host(self, ready: float, send: _Event) -> None:
+        duration, latency, receive = self._route(send)
+        host = self._topology.host_index(receive[0])
+        self._free_to_receive[host] = max(ready, self._free_to_receive[host]) + duration
+        self._end(receive, self._free_to_receive[host] + latency)
+
+    def _route(self, send: _Event) -> tuple[float, float, _Event]:
+        """A Send's seconds on a port, its latency, and its Receive."""
         rank, index, round_ = send
         program = self._programs[rank]
         step = program.steps[index]
         assert isinstance(step, Send)
         link = self._machine.link(self._topology.level_between(rank, step.peer))
         size = len(step.blocks) * self._lengths[round_] * self._message.width(step.source.buffer)
-        duration = size / link.bandwidth
-        source, target = self._topology.host_index(rank), self._topology.host_index(step.peer)
-        start = max(ready, self._free_to_send[source])
-        sent = self._free_to_send[source] = start + duration
-        received = self._free_to_receive[target] = max(
-            sent, self._free_to_receive[target] + duration
-        )
-        self._end(send, sent)
-        self._end((step.peer, program.partner[index], round_), received + link.latency)
-        if self._record is not None:
-            self._record(Span(rank, index, round_, start, sent, on_port=True))
+        return size / link.bandwidth, link.latency, (step.peer, program.partner[index], round_)
 
     def _end(self, event: _Event, time: float) -> None:
         self._ended[event] = time

@@ -26,5 +26,6 @@ class Merge(NamedTuple):
 Algorithm = Callable[[int, int], list[list[Merge]]]
 """Maps (size, member) to the merges that involve that member, phase by phase.
 
-Every member gets the same number of phases, and parts are complete only in the last.
+Every member gets the same number of phases, and parts are complete only in the last. What a
+member hands over in one phase is either all combined or all untouched.
 """
