@@ -25,7 +25,6 @@ __all__ = [
     "build_sdist",
     "build_wheel",
     "get_requires_for_build_editable",
-    "get_requires_for_build_sdist",
     "get_requires_for_build_wheel",
     "prepare_metadata_for_build_editable",
     "prepare_metadata_for_build_wheel",
@@ -52,7 +51,7 @@ def get_requires_for_build_wheel(config_settings: dict[str, Any] | None = None) 
     return [] if importlib.util.find_spec("torch") else ["torch>=2.5", "numpy"]
 
 
-get_requires_for_build_editable = get_requires_for_build_sdist = get_requires_for_build_wheel
+get_requires_for_build_editable = get_requires_for_build_wheel
 
 # A torch_ext that is already installed must not be loaded into the torch that builds the next.
 os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"

@@ -24,7 +24,7 @@ OBJECTS = Path("build", f"temp.{sysconfig.get_platform()}-{sys.implementation.ca
 
 
 def extension() -> Extension:
-    """Sources and toolkits are left to the command: an sdist must not depend on them."""
+    """Sources and toolkits are left to the command: metadata must not depend on them."""
     return cpp_extension.CppExtension("torch_ext._C", [])
 
 
