@@ -258,22 +258,29 @@ class Lowering:
         self, given: Mapping[int, list[int]], source: _Where | None, tag: int, lag: int
     ) -> list[Step]:
         """Sends each peer its positions of `source`, or of the partial results if that is None."""
+        messages = {peer: tuple(sorted(positions)) for peer, positions in given.items()}
+        distinct = dict.fromkeys(messages.values())
         steps: list[Step] = []
         outboxes: dict[tuple[int, ...], Place] = {}
-        for peer, unsorted in given.items():
-            positions = sorted(unsorted)
-            blocks = self._blocks(positions)
-            if blocks not in outboxes:
-                if source is not None:
-                    outboxes[blocks] = self._allocate(Buffer.STAGE, positions).place(positions[0])
-                    steps.append(Copy(blocks, outboxes[blocks], _place(source.buffer), lag))
-                elif self._homes.keys().isdisjoint(positions):
-                    outboxes[blocks] = self._make_homes(positions, lag + 1).place(positions[0])
-                else:
-                    outbox = self._allocate(Buffer.PARTIAL, positions)
-                    steps += self._copy(positions, outbox, self._make_homes(positions, lag), lag)
-                    outboxes[blocks] = outbox.place(positions[0])
-            steps.append(Send(peer, tag, blocks, outboxes[blocks], lag))
+        everything = [position for positions in distinct for position in positions]
+        if source is not None and everything and len(set(everything)) == len(everything):
+            outbox = self._allocate(Buffer.STAGE, everything)
+            steps += self._copy(everything, outbox, source, lag)
+            outboxes = {positions: outbox.place(positions[0]) for positions in distinct}
+        for positions in distinct:
+            if positions in outboxes:
+                continue
+            if source is None and self._homes.keys().isdisjoint(positions):
+                outbox = self._make_homes(positions, lag + 1)
+            else:
+                # Messages that share only some blocks, as on uneven hosts, each need a copy.
+                outbox = self._allocate(Buffer.STAGE if source else Buffer.PARTIAL, positions)
+                steps += self._copy(
+                    positions, outbox, source or self._make_homes(positions, lag), lag
+                )
+            outboxes[positions] = outbox.place(positions[0])
+        for peer, positions in messages.items():
+            steps.append(Send(peer, tag, self._blocks(positions), outboxes[positions], lag))
         return steps
 
     def _receive(self, peer: int, positions: list[int], kind: Buffer, tag: int, lag: int) -> _Where:
@@ -304,12 +311,14 @@ class Lowering:
         self.slots[buffer] += len(positions)
         return _Where(buffer, dict(zip(positions, range(first, self.slots[buffer]), strict=True)))
 
-    def _copy(self, positions: list[int], target: _Where, source: _Where, lag: int) -> list[Step]:
+    def _copy(
+        self, positions: Sequence[int], target: _Where, source: _Where, lag: int
+    ) -> list[Step]:
         runs = self._runs(positions, target, source)
         return [Copy(blocks, places[0], places[1], lag) for blocks, places in runs]
 
     def _runs(
-        self, positions: list[int], *operands: _Where
+        self, positions: Sequence[int], *operands: _Where
     ) -> Iterator[tuple[tuple[int, ...], tuple[Place, ...]]]:
         """Cuts `positions` wherever the slots of some operand stop being consecutive."""
         cuts = {0, len(positions)}

@@ -79,6 +79,9 @@ def agreement_seconds(topology: Topology, machine: Machine) -> float:
 _Event = tuple[int, int, int]
 """A step in one round: (rank, index, round)."""
 
+_Transfer = tuple[_Event, _Event, float, float]
+"""A Send, its Receive, its seconds on a port, and its latency."""
+
 
 class _Run:
     """Ranks run ahead until they block. Only the ports need events in the order of time."""
@@ -92,15 +95,18 @@ class _Run:
         lengths: Sequence[int],
         record: Callable[[Span], None] | None,
     ) -> None:
-        self._topology, self._programs = topology, programs
+        self._programs = programs
+        self._hosts = list(map(topology.host_index, range(topology.size)))
+        self._pods = list(map(topology.pod_index, range(topology.size)))
+        self._links = (machine.pod, machine.cluster)
         self._message, self._machine = message, machine
         self._lengths, self._record = lengths, record
         self._clocks = [agreement_seconds(topology, machine)] * topology.size
         self._free_to_send = [0.0] * len(topology.hosts)
         self._free_to_receive = [0.0] * len(topology.hosts)
         self._half_started: dict[_Event, float] = {}
-        self._at_ports: list[tuple[float, bool, _Event]] = []
-        """A heap of Sends: when each reaches a port, and whether that is its receiver's."""
+        self._at_ports: list[tuple[float, bool, _Transfer]] = []
+        """A heap: when each reaches a port, and whether that is its receiver's."""
         self._ended: dict[_Event, float] = {}
         self._sleepers: dict[_Event, list[int]] = {}
         self._runnable = list(range(topology.size))
@@ -109,8 +115,7 @@ class _Run:
         ranks = [self._run_rank(program) for program in self._programs]
         while self._runnable or self._at_ports:
             if not self._runnable:
-                ready, has_left, send = heapq.heappop(self._at_ports)
-                (self._enter_host if has_left else self._leave_host)(ready, send)
+                self._pass_port(*heapq.heappop(self._at_ports))
                 continue
             rank = self._runnable.pop()
             if (awaited := next(ranks[rank], None)) is not None:
@@ -126,9 +131,9 @@ class _Run:
                 if not 0 <= round_ < rounds:
                     continue
                 start = now
-                if isinstance(step, Send | Receive):
+                if isinstance(step, (Send, Receive)):
                     now = self._start_transfer(program, index, round_, now)
-                elif isinstance(step, Copy | Reduce):
+                elif isinstance(step, (Copy, Reduce)):
                     now += self._work_seconds(step, round_)
                 elif isinstance(step, Signal):
                     self._end((rank, index, round_), now + self._machine.host.latency)
@@ -157,42 +162,36 @@ class _Run:
 
     def _start_transfer(self, program: Program, index: int, round_: int, now: float) -> float:
         step = program.transfer(index)
-        now += self._machine.link(self._topology.level_between(program.rank, step.peer)).overhead
-        send = (program.rank, index, round_)
-        if isinstance(step, Receive):
-            send = (step.peer, program.partner[index], round_)
-        if send in self._half_started:
-            heapq.heappush(self._at_ports, (max(now, self._half_started.pop(send)), False, send))
+        link = self._links[self._pods[program.rank] != self._pods[step.peer]]
+        now += link.overhead
+        mine = (program.rank, index, round_)
+        theirs = (step.peer, program.partner[index], round_)
+        if theirs not in self._half_started:
+            self._half_started[mine] = now
+            return now
+        if isinstance(step, Send):
+            send, receive, buffer = mine, theirs, step.source.buffer
         else:
-            self._half_started[send] = now
+            send, receive, buffer = theirs, mine, step.target.buffer
+        size = len(step.blocks) * self._lengths[round_] * self._message.width(buffer)
+        transfer = (send, receive, size / link.bandwidth, link.latency)
+        heapq.heappush(self._at_ports, (max(now, self._half_started.pop(theirs)), False, transfer))
         return now
 
-    def _leave_host(self, ready: float, send: _Event) -> None:
-        rank, index, round_ = send
-        duration, _, _ = self._route(send)
-        host = self._topology.host_index(rank)
+    def _pass_port(self, ready: float, has_left: bool, transfer: _Transfer) -> None:
+        send, receive, duration, latency = transfer
+        if has_left:
+            host = self._hosts[receive[0]]
+            self._free_to_receive[host] = max(ready, self._free_to_receive[host]) + duration
+            self._end(receive, self._free_to_receive[host] + latency)
+            return
+        host = self._hosts[send[0]]
         start = max(ready, self._free_to_send[host])
         self._free_to_send[host] = start + duration
         self._end(send, start + duration)
-        heapq.heappush(self._at_ports, (start, True, send))
+        heapq.heappush(self._at_ports, (start, True, transfer))
         if self._record is not None:
-            self._record(Span(rank, index, round_, start, start + duration, on_port=True))
-
-    def _enter_host(self, ready: float, send: _Event) -> None:
-        duration, latency, receive = self._route(send)
-        host = self._topology.host_index(receive[0])
-        self._free_to_receive[host] = max(ready, self._free_to_receive[host]) + duration
-        self._end(receive, self._free_to_receive[host] + latency)
-
-    def _route(self, send: _Event) -> tuple[float, float, _Event]:
-        """A Send's seconds on a port, its latency, and its Receive."""
-        rank, index, round_ = send
-        program = self._programs[rank]
-        step = program.steps[index]
-        assert isinstance(step, Send)
-        link = self._machine.link(self._topology.level_between(rank, step.peer))
-        size = len(step.blocks) * self._lengths[round_] * self._message.width(step.source.buffer)
-        return size / link.bandwidth, link.latency, (step.peer, program.partner[index], round_)
+            self._record(Span(*send, start, start + duration, on_port=True))
 
     def _end(self, event: _Event, time: float) -> None:
         self._ended[event] = time

@@ -30,7 +30,7 @@ def traffic(topology: Topology, schedules: Sequence[Schedule], message: Message)
             if isinstance(step, Send):
                 level = topology.level_between(rank, step.peer)
                 totals[level] += len(step.blocks) * message.width(step.source.buffer)
-            elif isinstance(step, Copy | Reduce):
+            elif isinstance(step, (Copy, Reduce)):
                 sources = (step.source,) if isinstance(step, Copy) else step.sources
                 widths = (message.width(s.buffer) for s in sources if s.rank not in (None, rank))
                 totals[Level.HOST] += len(step.blocks) * sum(widths)

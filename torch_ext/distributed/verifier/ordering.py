@@ -40,7 +40,7 @@ def check_no_deadlock(programs: Sequence[Program]) -> None:
 
 def one_round(programs: Sequence[Program]) -> Iterator[tuple[int, int]]:
     """The (rank, time) of every step of a lone round, in an order in which they can run."""
-    timelines = (sorted(map(p.time, range(len(p.steps)))) for p in programs)
+    timelines = (sorted(program.times) for program in programs)
     return _interleave(programs, timelines, [_NEVER - 1] * len(programs))
 
 

@@ -70,7 +70,7 @@ class Replay:
         index = time % len(program.steps)
         step = program.steps[index]
         try:
-            if isinstance(step, Send | Receive):
+            if isinstance(step, (Send, Receive)):
                 self._start_transfer(program, time, index, step)
             elif isinstance(step, Copy):
                 self._copy(rank, time, step)
@@ -100,7 +100,8 @@ class Replay:
             rank, shift = program.rank, depth * len(program.steps)
             for buffer in self._slots:
                 for slot, cell in cells[buffer].items():
-                    for user, start, end in ((rank, cell.last_write, cell.written), *cell.reads):
+                    # Each read follows the last write, so that matters only if there is none.
+                    for user, start, end in cell.reads or [(rank, cell.last_write, cell.written)]:
                         if not precedence.holds(user, end, rank, cell.first_write + shift):
                             other = self._programs[user].name(start)
                             raise program.fault(
@@ -144,7 +145,7 @@ class Replay:
     def _start_transfer(
         self, program: Program, time: int, index: int, step: Send | Receive
     ) -> None:
-        rank, end = program.rank, program.time(program.finish[index])
+        rank, end = program.rank, program.times[program.finish[index]]
         place = step.source if isinstance(step, Send) else step.target
         if place.buffer not in self._slots or place.rank not in (None, rank):
             raise _Fault("the network reaches only a rank's own STAGE and PARTIAL")
@@ -164,6 +165,8 @@ class Replay:
                     cells[slot].value = value
 
     def _check_blocks(self, blocks: Sequence[int]) -> None:
+        if len(blocks) == 1 and 0 <= blocks[0] < self._size:
+            return
         if not blocks or min(blocks) < 0 or max(blocks) >= self._size:
             raise _Fault(f"needs blocks from 0 to {self._size - 1}, but has {list(blocks)}")
         if len(set(blocks)) < len(blocks):

@@ -45,6 +45,8 @@ class Program:
         self.rank = rank
         self.schedule = schedule
         self.steps = schedule.steps
+        self.times = [step.lag * len(self.steps) + index for index, step in enumerate(self.steps)]
+        """When each step runs in round 0."""
         self.signals: dict[int, int] = {}
         """The Signal for each tag."""
         self.partner = [-1] * len(self.steps)
@@ -55,7 +57,7 @@ class Program:
         """For a Finish, the Sends and Receives that it ends."""
 
     def time(self, index: int, round_: int = 0) -> int:
-        return (round_ + self.steps[index].lag) * len(self.steps) + index
+        return self.times[index] + round_ * len(self.steps)
 
     def transfer(self, index: int) -> Send | Receive:
         return cast("Send | Receive", self.steps[index])
@@ -121,11 +123,11 @@ def _check_fields(program: Program, first: Schedule) -> None:
 
 def _pair_within_rank(program: Program) -> None:
     started: dict[int, list[int]] = defaultdict(list)
-    for index in sorted(range(len(program.steps)), key=program.time):
+    for index in sorted(range(len(program.steps)), key=program.times.__getitem__):
         step = program.steps[index]
         if not 0 <= step.lag <= MAX_LAG:
             raise program.fault(index, f"has lag {step.lag}, outside 0 to {MAX_LAG}")
-        if isinstance(step, Send | Receive | Finish):
+        if isinstance(step, (Send, Receive, Finish)):
             if not 0 <= step.tag < TRANSFER_TAGS:
                 raise program.fault(index, f"has tag {step.tag}, outside 0 to {TRANSFER_TAGS - 1}")
             if not isinstance(step, Finish):
@@ -134,7 +136,7 @@ def _pair_within_rank(program: Program) -> None:
             program.transfers[index] = started.pop(step.tag, [])
             for transfer in program.transfers[index]:
                 program.finish[transfer] = index
-        elif isinstance(step, Signal | Wait):
+        elif isinstance(step, (Signal, Wait)):
             if not 0 <= step.tag < SIGNAL_TAGS:
                 raise program.fault(index, f"has tag {step.tag}, outside 0 to {SIGNAL_TAGS - 1}")
             if isinstance(step, Signal) and program.signals.setdefault(step.tag, index) != index:
@@ -153,7 +155,7 @@ def _pair_transfers(
     host = set(topology.host_of(rank))
     seen = set()
     for index, step in enumerate(program.steps):
-        if not isinstance(step, Send | Receive):
+        if not isinstance(step, (Send, Receive)):
             continue
         peer, is_send = step.peer, isinstance(step, Send)
         if peer in host or not 0 <= peer < len(programs):
