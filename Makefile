@@ -12,8 +12,9 @@ else
 export TORCH_CUDA_ARCH_LIST ?= native
 endif
 
-IN_VENV := PATH="$(abspath $(VENV))/bin:$$PATH"
-PIP_INSTALL := $(IN_VENV) python -m pip install --quiet
+BIN := $(VENV)/bin
+IN_VENV := PATH="$(abspath $(BIN)):$$PATH"
+PIP_INSTALL := $(BIN)/python -m pip install --quiet
 CXX_SOURCES = $(shell find csrc tests bench -type f | grep -E '\.(h|cpp|cuh?)$$')
 
 .PHONY: help demo test bench build setup lint format clean gpu-check check-cuda check-hip \
@@ -39,15 +40,15 @@ build: $(VENV)/.torch ## Compile whatever has changed, and install in editable m
 setup: $(VENV)/.tools ## Install torch and the tools for tests and lint
 
 lint: setup ## Check format, lint and types
-	$(IN_VENV) ruff check .
-	$(IN_VENV) ruff format --check .
-	@$(IN_VENV) clang-format --dry-run --Werror $(CXX_SOURCES)
-	$(IN_VENV) mypy
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+	$(BIN)/mypy
 
 format: setup ## Format all Python, C++ and CUDA
-	$(IN_VENV) ruff check --select I --fix .
-	$(IN_VENV) ruff format .
-	@$(IN_VENV) clang-format -i $(CXX_SOURCES)
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(CXX_SOURCES)
 
 clean: ## Remove what was compiled
 	rm -rf build torch_ext/_C.*.so torch_ext/_build.json
@@ -67,10 +68,10 @@ check-cuda check-hip check-torch check-sanitizers check-aarch64 check-no-avx2 ch
 	PYTHON=$(PYTHON) .ci/$@
 
 $(VENV)/.torch:
-	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
-	$(IN_VENV) python -m pip --version >/dev/null 2>&1 || $(IN_VENV) python -m ensurepip
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip --version >/dev/null 2>&1 || $(BIN)/python -m ensurepip
 	$(PIP_INSTALL) "pip>=25.1" "setuptools>=70.1" ninja numpy
-	$(IN_VENV) python -m pip show --quiet torch 2>/dev/null || $(PIP_INSTALL) "$(TORCH)"
+	$(BIN)/python -m pip show --quiet torch 2>/dev/null || $(PIP_INSTALL) "$(TORCH)"
 	touch $@
 
 $(VENV)/.tools: pyproject.toml $(VENV)/.torch
@@ -78,5 +79,5 @@ $(VENV)/.tools: pyproject.toml $(VENV)/.torch
 	touch $@
 
 $(VENV)/.editable: pyproject.toml $(VENV)/.torch
-	$(PIP_INSTALL) --no-build-isolation --editable .
+	$(IN_VENV) $(PIP_INSTALL) --no-build-isolation --editable .
 	touch $@

@@ -90,7 +90,7 @@ class BuildExtension(cpp_extension.BuildExtension):
     def build_extension(self, ext: Extension) -> None:
         toolchain, why = gpu.choose(os.environ.get("TORCH_EXT_GPU", ""), TorchFlavour.installed())
         plan = make_plan(ext, toolchain)
-        self.record = {
+        record = {
             "torch_version": str(torch.__version__),
             "families": plan.families,
             "instruction_sets": list(cpu.instruction_sets(plan.machine)),
@@ -99,17 +99,14 @@ class BuildExtension(cpp_extension.BuildExtension):
             "gpu_note": why,
         }
         print(f"torch_ext: building {', '.join(plan.families)} against torch {torch.__version__}")
-        print(f"torch_ext: GPU toolchain: {self.record['gpu']} ({why})", flush=True)
+        print(f"torch_ext: GPU toolchain: {record['gpu']} ({why})", flush=True)
         ninja.run(plan.steps(), plan.folder)
 
+        # The checkout gets a copy too: Python started there imports it, not what pip installed.
         target = Path(self.get_ext_fullpath(ext.name))
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(plan.library, target)
-        self._write_record(target.parent)
-
-    def copy_extensions_to_source(self) -> None:
-        super().copy_extensions_to_source()
-        self._write_record(PACKAGE)
-
-    def _write_record(self, package: Path) -> None:
-        (package / RECORD).write_text(json.dumps(self.record, indent=2) + "\n")
+        for package in (target.parent, PACKAGE):
+            package.mkdir(parents=True, exist_ok=True)
+            # Overwriting in place would crash the processes that have the old library loaded.
+            (package / target.name).unlink(missing_ok=True)
+            shutil.copy(plan.library, package / target.name)
+            (package / RECORD).write_text(json.dumps(record, indent=2) + "\n")
