@@ -1,0 +1,11 @@
+#pragma once
+
+#include "cpu/isa.h"
+#include "ops/gcd_plan.h"
+
+namespace torch_ext::cpu {
+
+// Returns whether every result is within the plan's limit.
+TORCH_EXT_DECLARE_PER_ISA(bool gcd(const GcdPlan& plan))
+
+}  // namespace torch_ext::cpu

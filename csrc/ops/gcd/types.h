@@ -1,0 +1,42 @@
+// Which dtypes and values gcd and lcm accept, and which dtype they return.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+
+namespace torch_ext::gcd {
+
+// The second operand. The ops are commutative, so a lone Python int always takes this place.
+struct Second {
+  Second(const at::Tensor& tensor) : tensor(&tensor) {}
+  Second(const at::Scalar& number) : number(&number) {}
+
+  const at::Tensor* tensor = nullptr;
+  const at::Scalar* number = nullptr;
+};
+
+struct Types {
+  at::ScalarType result;
+  // Of the second operand. A number has the first operand's, if that can hold it.
+  at::ScalarType second;
+  // The largest result that may be stored, for gcd. A signed type takes the magnitude of its own
+  // most negative value, as abs does, unless that would hide a narrowing.
+  uint64_t gcd_limit;
+};
+
+// Raises unless both operands are integers, and a number fits the tensor's dtype or `requested`.
+Types types_of(const char* op, const at::Tensor& a, Second b,
+               std::optional<at::ScalarType> requested);
+
+// `name` is "dtype" or "out".
+void check_result_type(const char* op, const char* name, at::ScalarType type);
+
+// The dtype of a number that stands alone.
+at::ScalarType type_of_number(const char* op, const at::Scalar& number);
+
+uint64_t magnitude_of_number(const at::Scalar& number);
+
+uint64_t largest_value(at::ScalarType type);
+
+}  // namespace torch_ext::gcd
