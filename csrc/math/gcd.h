@@ -17,8 +17,10 @@
 
 #include "math/gcd/word.h"
 
-#if defined(__CUDACC__) || defined(__clang__)
+#if defined(__CUDA_ARCH__) || defined(__clang__)
 #define TORCH_EXT_EACH_PAIR(i) _Pragma("unroll") for (int i = 0; i < kPairs; ++i)
+#elif defined(__CUDACC__)  // On the host side, nvcc and GCC each refuse the other's pragma.
+#define TORCH_EXT_EACH_PAIR(i) for (int i = 0; i < kPairs; ++i)
 #else
 #define TORCH_EXT_EACH_PAIR(i) _Pragma("GCC unroll 16") for (int i = 0; i < kPairs; ++i)
 #endif

@@ -8,13 +8,16 @@
 
 namespace torch_ext {
 
+// Visible outside the extension, so that another library can supply a device's kernel.
 template <typename Plan>
-class DeviceKernel {
+class __attribute__((visibility("default"))) DeviceKernel {
  public:
   // The kernel makes `device` current itself.
   using Function = void (*)(const Plan& plan, c10::Device device);
 
   DeviceKernel(c10::DeviceType type, Function function) { slot(type) = function; }
+
+  static Function of(c10::DeviceType type) { return slot(type); }
 
   static void run(const Plan& plan, c10::Device device) { slot(device.type())(plan, device); }
 

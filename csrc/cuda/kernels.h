@@ -1,0 +1,19 @@
+// The GPU's kernel for each plan.
+#pragma once
+
+#include "cuda/queue.h"
+
+namespace torch_ext {
+
+struct GcdPlan;
+struct ReducePlan;
+struct ScanPlan;
+
+namespace gpu {
+
+void launch_gcd(const GcdPlan& plan, Queue& queue);
+void launch_reduce(const ReducePlan& plan, Queue& queue);
+void launch_scan(const ScanPlan& plan, Queue& queue);
+
+}  // namespace gpu
+}  // namespace torch_ext

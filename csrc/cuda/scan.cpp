@@ -1,0 +1,9 @@
+#include "cuda/kernels.h"
+#include "cuda/torch_queue.h"
+#include "ops/scan_plan.h"
+
+namespace torch_ext::gpu {
+
+[[maybe_unused]] static const auto registered = register_kernel<ScanPlan, launch_scan>();
+
+}  // namespace torch_ext::gpu

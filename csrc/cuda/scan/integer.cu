@@ -1,0 +1,9 @@
+#include "cuda/scan/launch.h"
+
+namespace torch_ext::gpu {
+
+void launch_integer_scan(const ScanPlan& plan, Queue& queue) {
+  launch_scan_of_sort<DType::Int64>(plan, queue);
+}
+
+}  // namespace torch_ext::gpu

@@ -1,0 +1,9 @@
+#include "cuda/scan/launch.h"
+
+namespace torch_ext::gpu {
+
+void launch_real_scan(const ScanPlan& plan, Queue& queue) {
+  launch_scan_of_sort<DType::Float64>(plan, queue);
+}
+
+}  // namespace torch_ext::gpu

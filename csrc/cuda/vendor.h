@@ -1,0 +1,111 @@
+// All that kernels use of a GPU toolkit. csrc/hip has the AMD and Hygon side of it, and
+// tests/gpu/emulator replaces this file to run the same kernels on the host.
+#pragma once
+
+#include <c10/macros/Macros.h>
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#include "cuda/queue.h"
+
+#define TORCH_EXT_DEVICE __device__ __forceinline__
+#define TORCH_EXT_DEVICE_CALL __device__ __attribute__((noinline))
+#define TORCH_EXT_UNROLLED _Pragma("unroll")
+#define TORCH_EXT_NOT_UNROLLED _Pragma("unroll 1")
+#define TORCH_EXT_KERNEL_ASSERT(condition, message) CUDA_KERNEL_ASSERT((condition) && message)
+
+#if defined(USE_ROCM) || defined(TORCH_EXT_DTK)
+#include "hip/vendor.h"
+#else
+
+// Registers are rationed so that `blocks` fit a multiprocessor, if it holds that many threads.
+#if __CUDA_ARCH__ >= 800
+#define TORCH_EXT_KERNEL(threads, blocks) __global__ __launch_bounds__(threads, blocks)
+#else
+#define TORCH_EXT_KERNEL(threads, blocks) __global__ __launch_bounds__(threads, 1)
+#endif
+
+namespace torch_ext::gpu {
+
+TORCH_EXT_DEVICE constexpr int warp_size() { return 32; }
+
+// The word of the lane `distance` below. Every lane of the warp must call this together.
+TORCH_EXT_DEVICE uint32_t shuffle_up(uint32_t word, int distance) {
+  return __shfl_up_sync(~0u, word, distance);
+}
+
+// Words that other blocks see without a fence. Each is atomic by itself; the pair need not be.
+TORCH_EXT_DEVICE void store_relaxed(uint64_t* pair, uint64_t first, uint64_t second) {
+  asm volatile("st.relaxed.gpu.global.v2.u64 [%0], {%1, %2};" ::"l"(pair), "l"(first), "l"(second)
+               : "memory");
+}
+TORCH_EXT_DEVICE void load_relaxed(const uint64_t* pair, uint64_t& first, uint64_t& second) {
+  asm volatile("ld.relaxed.gpu.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(first), "=l"(second)
+               : "l"(pair)
+               : "memory");
+}
+
+// Between two looks at a word that another block will write.
+TORCH_EXT_DEVICE void back_off() { __nanosleep(100); }
+
+// Never fused with a later addition.
+TORCH_EXT_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+TORCH_EXT_DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
+
+// Global to shared memory. The copy may be under way until this thread calls finish_copies().
+template <typename T>
+TORCH_EXT_DEVICE void start_copy(T* shared, const T* global) {
+#if __CUDA_ARCH__ >= 800
+  [[maybe_unused]] const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+  if constexpr (sizeof(T) == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(global)
+                 : "memory");
+  } else if constexpr (sizeof(T) >= 4) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(address), "l"(global),
+                 "n"(sizeof(T))
+                 : "memory");
+  } else {
+    *shared = *global;
+  }
+#else
+  *shared = *global;
+#endif
+}
+TORCH_EXT_DEVICE void finish_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+}  // namespace torch_ext::gpu
+#endif
+
+namespace torch_ext::gpu {
+
+TORCH_EXT_DEVICE int thread_index() { return threadIdx.x; }
+TORCH_EXT_DEVICE int thread_count() { return blockDim.x; }
+TORCH_EXT_DEVICE uint32_t block_index() { return blockIdx.x; }
+
+TORCH_EXT_DEVICE void barrier() { __syncthreads(); }
+
+// Aligned to 16 bytes.
+TORCH_EXT_DEVICE char* shared_memory() {
+  extern __shared__ uint4 block_memory[];
+  return reinterpret_cast<char*>(block_memory);
+}
+
+TORCH_EXT_DEVICE uint32_t take_ticket(uint32_t* counter) { return atomicAdd(counter, 1u); }
+
+TORCH_EXT_DEVICE uint32_t multiply_high(uint32_t a, uint32_t b) { return __umulhi(a, b); }
+TORCH_EXT_DEVICE uint64_t multiply_high(uint64_t a, uint64_t b) { return __umul64hi(a, b); }
+
+template <typename Arguments>
+void launch(void (*kernel)(Arguments), const Grid& grid, Queue& queue, const Arguments& arguments) {
+  const auto stream = static_cast<cudaStream_t>(queue.stream());
+  kernel<<<grid.blocks, grid.threads, grid.shared_bytes, stream>>>(arguments);
+  queue.check_launch();
+}
+
+}  // namespace torch_ext::gpu

@@ -1,0 +1,60 @@
+// Stands in for csrc/cuda/vendor.h, so that the kernels compile for the host as they are.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "cuda/queue.h"
+
+#define TORCH_EXT_DEVICE inline
+#define TORCH_EXT_DEVICE_CALL
+#define TORCH_EXT_KERNEL(threads, blocks)
+#define TORCH_EXT_UNROLLED
+#define TORCH_EXT_NOT_UNROLLED
+#define TORCH_EXT_KERNEL_ASSERT(condition, message) \
+  ((condition) ? void() : ::torch_ext::gpu::fail_assertion(message))
+
+namespace torch_ext::gpu {
+
+int warp_size();
+int thread_index();
+int thread_count();
+uint32_t block_index();
+char* shared_memory();
+
+void barrier(const char* file = __builtin_FILE(), int line = __builtin_LINE());
+uint32_t shuffle_up(uint32_t word, int distance);
+
+uint32_t take_ticket(uint32_t* counter);
+void store_relaxed(uint64_t* pair, uint64_t first, uint64_t second);
+void load_relaxed(const uint64_t* pair, uint64_t& first, uint64_t& second);
+void back_off();
+
+void start_copy(void* shared, const void* global, int bytes);
+void finish_copies();
+
+template <typename T>
+void start_copy(T* shared, const T* global) {
+  start_copy(shared, global, sizeof(T));
+}
+
+template <typename T>
+T rounded_product(T a, T b) {
+  return a * b;
+}
+
+inline uint32_t multiply_high(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
+inline uint64_t multiply_high(uint64_t a, uint64_t b) { return __uint128_t{a} * b >> 64; }
+
+// The kernel runs on, which shows whether it stays in bounds; its launch then raises.
+void fail_assertion(const char* message);
+
+void run_grid(const Grid& grid, const std::function<void()>& thread);
+
+template <typename Arguments>
+void launch(void (*kernel)(Arguments), const Grid& grid, Queue& queue, const Arguments& arguments) {
+  run_grid(grid, [&] { kernel(arguments); });
+  queue.check_launch();
+}
+
+}  // namespace torch_ext::gpu

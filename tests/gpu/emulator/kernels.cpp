@@ -1,0 +1,107 @@
+// Lets the emulated GPU take the place of the CPU's kernels. emulation.py calls the C functions.
+
+#include "cuda/kernels.h"
+
+#include <memory>
+#include <stdexcept>
+
+#include "machine.h"
+#include "ops/device_kernel.h"
+#include "ops/gcd_plan.h"
+#include "ops/reduce_plan.h"
+#include "ops/scan_plan.h"
+
+namespace torch_ext::gpu {
+namespace {
+
+// Mirrored in emulation.py. A negative field is drawn anew for each launch.
+struct Settings {
+  int64_t seed;
+  int warp_size, order, architecture;
+  int assumed_warp_size;
+  const char* removed_barrier;
+  const void* offsets;  // Replaces a scan's, which the CPU would not let through if invalid.
+};
+
+constexpr int kArchitectures = static_cast<int>(Architecture::Hygon) + 1;
+
+Settings settings;
+int64_t launches = 0;
+
+int draw(int setting, int choices) { return setting >= 0 ? setting : machine.random() % choices; }
+
+class EmulatedQueue final : public Queue {
+ public:
+  EmulatedQueue() {
+    // Beyond the table are tiles so small that a short line spans many.
+    const int architecture = draw(settings.architecture, 2 * kArchitectures);
+    hardware_.tuning = architecture < kArchitectures
+                           ? tuning_for(static_cast<Architecture>(architecture))
+                           : Tuning{2 << (architecture - kArchitectures), 20 << 10, 32, false};
+    hardware_.multiprocessors = 1;
+    machine.starts_blocks_in_order = hardware_.tuning.starts_blocks_in_order;
+    machine.warp_size = settings.warp_size >= 0 ? settings.warp_size : 32 << draw(-1, 2);
+    machine.block_order = static_cast<Order>(draw(settings.order, 3));
+    machine.thread_order = static_cast<Order>(draw(settings.order, 3));
+    machine.resident_blocks = 1 << draw(-1, 5);
+    ++launches;
+  }
+
+  const Hardware& hardware() const override { return hardware_; }
+  void* stream() const override { return nullptr; }
+
+  void* scratch(size_t bytes) override {
+    scratch_ = std::make_unique<char[]>(bytes);
+    return scratch_.get();
+  }
+
+  void check_launch() const override {
+    const std::string message = std::exchange(machine.failed_assertion, "");
+    if (!message.empty()) throw std::runtime_error("device-side assert triggered: " + message);
+  }
+
+ private:
+  Hardware hardware_;
+  std::unique_ptr<char[]> scratch_;
+};
+
+void launch_scan_with_offsets(const ScanPlan& original, Queue& queue) {
+  ScanPlan plan = original;
+  if (settings.offsets != nullptr) plan.offsets = settings.offsets;
+  launch_scan(plan, queue);
+}
+
+template <typename Plan, void (*kLaunch)(const Plan&, Queue&)>
+void replace_cpu_kernel(bool emulates) {
+  static const auto native = DeviceKernel<Plan>::of(c10::kCPU);
+  const auto emulated = [](const Plan& plan, c10::Device) {
+    EmulatedQueue queue;
+    kLaunch(plan, queue);
+  };
+  DeviceKernel<Plan>(c10::kCPU, emulates ? +emulated : native);
+}
+
+}  // namespace
+
+// Null gives the CPU its own kernels back.
+extern "C" void emulate(const Settings* wanted) {
+  replace_cpu_kernel<GcdPlan, launch_gcd>(wanted);
+  replace_cpu_kernel<ReducePlan, launch_reduce>(wanted);
+  replace_cpu_kernel<ScanPlan, launch_scan_with_offsets>(wanted);
+  if (wanted == nullptr) return;
+  settings = *wanted;
+  machine.random.seed(settings.seed);
+  machine.assumed_warp_size = settings.assumed_warp_size;
+  machine.removed_barrier = settings.removed_barrier;
+}
+
+extern "C" int64_t launch_count() { return launches; }
+
+extern "C" const char* barriers_reached() {
+  static std::string names;
+  names.clear();
+  for (const std::string& name : machine.barriers) names += name + " ";
+  return names.c_str();
+}
+
+}  // namespace torch_ext::gpu

@@ -1,0 +1,230 @@
+#include "machine.h"
+
+#include <algorithm>
+#include <boost/context/fiber.hpp>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <memory>
+#include <numeric>
+#include <vector>
+
+#include "cuda/vendor.h"
+
+namespace torch_ext::gpu {
+
+Machine machine;
+
+namespace {
+
+namespace context = boost::context;
+
+constexpr size_t kStackBytes = 64 << 10;
+
+[[noreturn]] void crash(const char* cause) {
+  std::fprintf(stderr, "emulated GPU: %s\n", cause);
+  std::abort();
+}
+
+enum class Status { Ready, Polling, AtShuffle, AtBarrier, Done };
+
+struct Copy {
+  void* shared;
+  const void* global;
+  int bytes;
+};
+
+struct Block;
+
+struct Thread {
+  Block* block = nullptr;
+  int index = 0;
+  Status status = Status::Done;
+  uint32_t shuffled = 0;
+  int distance = 0;
+  std::vector<Copy> copies;
+  context::fiber fiber, scheduler;
+};
+
+struct Block {
+  uint32_t index = 0;
+  int size = 0;
+  std::unique_ptr<char[]> shared;  // Of the exact size, for AddressSanitizer.
+  Thread thread[kMaxThreads];
+};
+
+const std::function<void()>* kernel = nullptr;
+Thread* current = nullptr;
+bool has_progressed = false;
+
+void wait_as(Status status) {
+  Thread& self = *current;
+  self.status = status;
+  has_progressed |= status != Status::Polling;
+  self.scheduler = std::move(self.scheduler).resume();
+}
+
+void resume(Thread& thread) {
+  current = &thread;
+  // A fiber serves one kernel after another.
+  if (!thread.fiber) {
+    thread.fiber = context::fiber(std::allocator_arg, context::fixedsize_stack(kStackBytes),
+                                  [&thread](context::fiber&& scheduler) -> context::fiber {
+                                    thread.scheduler = std::move(scheduler);
+                                    for (;; wait_as(Status::Done)) (*kernel)();
+                                  });
+  }
+  thread.fiber = std::move(thread.fiber).resume();
+}
+
+std::vector<uint32_t> in_order(Order order, size_t count) {
+  std::vector<uint32_t> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  if (order == Order::Descending) std::reverse(numbers.begin(), numbers.end());
+  if (order == Order::Seeded) std::shuffle(numbers.begin(), numbers.end(), machine.random);
+  return numbers;
+}
+
+int count_of(Status status, const Thread* threads, int size) {
+  return std::count_if(threads, threads + size, [=](auto& one) { return one.status == status; });
+}
+
+// A warp runs as far ahead of the others as the barriers let it.
+void run_warp(Thread* lanes, const std::vector<uint32_t>& order) {
+  const int size = machine.warp_size;
+  for (;;) {
+    for (const int lane : order) {
+      if (lanes[lane].status <= Status::Polling) resume(lanes[lane]);
+    }
+    if (count_of(Status::AtShuffle, lanes, size) < size) return;
+    for (int lane = size - 1; lane >= 0; --lane) {
+      const int source = lane - lanes[lane].distance;
+      if (source >= 0) lanes[lane].shuffled = lanes[source].shuffled;
+      lanes[lane].status = Status::Ready;
+    }
+  }
+}
+
+// Up to the next barrier. Returns whether the block has ended.
+bool run_block(Block& block) {
+  const auto lanes = in_order(machine.thread_order, machine.warp_size);
+  for (const int warp : in_order(machine.thread_order, block.size / machine.warp_size)) {
+    run_warp(block.thread + warp * machine.warp_size, lanes);
+  }
+  const int waiting = count_of(Status::AtBarrier, block.thread, block.size);
+  const int done = count_of(Status::Done, block.thread, block.size);
+  if (waiting > 0 && done > 0) crash("a thread ended while others wait for it at a barrier");
+  if (waiting == block.size) {
+    for (int i = 0; i < block.size; ++i) block.thread[i].status = Status::Ready;
+  }
+  return done == block.size;
+}
+
+// Never freed, since ending a fiber would unwind it.
+std::vector<Block*>& idle_blocks = *new std::vector<Block*>;
+
+Block* start_block(uint32_t index, const Grid& grid) {
+  if (idle_blocks.empty()) idle_blocks.push_back(new Block);
+  Block* block = idle_blocks.back();
+  idle_blocks.pop_back();
+  block->index = index;
+  block->size = grid.threads;
+  block->shared.reset(new char[grid.shared_bytes]);
+  std::memset(block->shared.get(), 0x5A, grid.shared_bytes);
+  for (int i = 0; i < grid.threads; ++i) {
+    Thread& thread = block->thread[i];
+    thread.block = block;
+    thread.index = i;
+    thread.status = Status::Ready;
+    thread.copies.clear();
+  }
+  return block;
+}
+
+}  // namespace
+
+void run_grid(const Grid& grid, const std::function<void()>& thread) {
+  if (grid.blocks == 0 || grid.threads > kMaxThreads || grid.threads % machine.warp_size != 0 ||
+      grid.shared_bytes > 48 << 10) {
+    crash("invalid launch");
+  }
+  kernel = &thread;
+  const auto pending = in_order(
+      machine.starts_blocks_in_order ? Order::Ascending : machine.block_order, grid.blocks);
+  std::vector<Block*> resident;
+  for (size_t started = 0; started < pending.size() || !resident.empty();) {
+    while (started < pending.size() && int(resident.size()) < machine.resident_blocks) {
+      resident.push_back(start_block(pending[started++], grid));
+    }
+    // The first block in the order that can move does, so that the last ones starve.
+    has_progressed = false;
+    for (const int i : in_order(machine.block_order, resident.size())) {
+      if (run_block(*resident[i])) {
+        idle_blocks.push_back(resident[i]);
+        resident.erase(resident.begin() + i);
+      }
+      if (has_progressed) break;
+    }
+    if (!has_progressed) crash("deadlock");
+  }
+}
+
+int warp_size() { return machine.assumed_warp_size ?: machine.warp_size; }
+int thread_index() { return current->index; }
+int thread_count() { return current->block->size; }
+uint32_t block_index() { return current->block->index; }
+char* shared_memory() { return current->block->shared.get(); }
+
+void barrier(const char* file, int line) {
+  static std::map<std::pair<const char*, int>, std::string> names;
+  std::string& name = names[{file, line}];
+  if (name.empty()) {
+    name = std::string(std::strrchr(file, '/') + 1) + ":" + std::to_string(line);
+    machine.barriers.insert(name);
+  }
+  if (machine.removed_barrier.empty() || name != machine.removed_barrier) {
+    wait_as(Status::AtBarrier);
+  }
+}
+
+uint32_t shuffle_up(uint32_t word, int distance) {
+  current->shuffled = word;
+  current->distance = distance;
+  wait_as(Status::AtShuffle);
+  return current->shuffled;
+}
+
+uint32_t take_ticket(uint32_t* counter) { return (*counter)++; }
+
+// Other blocks may see one word without the other.
+void store_relaxed(uint64_t* pair, uint64_t first, uint64_t second) {
+  const int early = machine.random() % 2;
+  pair[early] = early ? second : first;
+  wait_as(Status::Ready);
+  pair[1 - early] = early ? first : second;
+}
+
+void load_relaxed(const uint64_t* pair, uint64_t& first, uint64_t& second) {
+  first = pair[0];
+  second = pair[1];
+}
+
+void back_off() { wait_as(Status::Polling); }
+
+// A copy happens as late as it may.
+void start_copy(void* shared, const void* global, int bytes) {
+  if ((reinterpret_cast<uintptr_t>(shared) | reinterpret_cast<uintptr_t>(global)) % bytes != 0) {
+    crash("misaligned copy");
+  }
+  current->copies.push_back({shared, global, bytes});
+}
+
+void finish_copies() {
+  for (const Copy& copy : current->copies) std::memcpy(copy.shared, copy.global, copy.bytes);
+  current->copies.clear();
+}
+
+void fail_assertion(const char* message) { machine.failed_assertion = message; }
+
+}  // namespace torch_ext::gpu
