@@ -105,13 +105,6 @@ Matrix part_of(const Matrix& matrix, int64_t row, int64_t column) {
 
 // ---- Moving elements of one type between strides ----
 
-template <int kLanes, int kHalf>
-struct Interleaved {
-  static constexpr int source(int lane) {
-    return kHalf * kLanes / 2 + lane / 2 + lane % 2 * kLanes;
-  }
-};
-
 // Transposes as many 16-byte rows as they have lanes.
 template <typename T>
 TORCH_EXT_INLINE void transpose_square(T* to, int64_t to_stride, const T* from, int64_t stride) {

@@ -9,7 +9,14 @@
 #include "math/lanes.h"
 
 #if defined(__x86_64__)
+// GCC 12 reports the undefined registers that its own AVX-512 intrinsics start from.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 #endif
@@ -69,6 +76,14 @@ TORCH_EXT_INLINE V shuffle(V a, V b) {
   return shuffle<Pattern>(a, b, std::make_integer_sequence<int, kLanesOf<V>>{});
 }
 
+// Alternates between a and b, over the first or second half of their lanes.
+template <int kLanes, int kHalf>
+struct Interleaved {
+  static constexpr int source(int lane) {
+    return kHalf * kLanes / 2 + lane / 2 + lane % 2 * kLanes;
+  }
+};
+
 template <typename V, int... kLane>
 TORCH_EXT_INLINE V lane_numbers(std::integer_sequence<int, kLane...>) {
   return V{kLane...};
@@ -100,6 +115,43 @@ TORCH_EXT_INLINE bool all_lanes(Mask mask) {
   const auto halves = bit_cast<Vector<int64_t>>(mask);
   return (halves[0] & halves[1]) == -1;
 #endif
+}
+
+// These two touch only the lanes from `first` to before `end`, which may lie outside the vector.
+// Lanes are 4 or 8 bytes, and those not loaded are zero.
+template <typename V>
+TORCH_EXT_INLINE V load_lanes(const void* from, int first, int end) {
+#if defined(__AVX2__)
+  using Words = Vector<int32_t, sizeof(V) / 4>;
+  const Words lane = lane_numbers<Words>() / int32_t{sizeof(ElementOf<V>) / 4};
+  const Words mask = (lane >= first) & (lane < end);
+  const auto* words = static_cast<const float*>(from);
+  if constexpr (sizeof(V) == 16) {
+    return bit_cast<V>(_mm_maskload_ps(words, bit_cast<__m128i>(mask)));
+  } else if constexpr (sizeof(V) == 32) {
+    return bit_cast<V>(_mm256_maskload_ps(words, bit_cast<__m256i>(mask)));
+  } else {
+#if defined(__AVX512F__)
+    return bit_cast<V>(_mm512_maskz_loadu_ps(_mm512_movepi32_mask(bit_cast<__m512i>(mask)), words));
+#endif
+  }
+#else
+  V v{};
+  TORCH_EXT_UNROLL
+  for (int i = 0; i < kLanesOf<V>; ++i) {
+    if (first <= i && i < end) v[i] = load<ElementOf<V>>(static_cast<const ElementOf<V>*>(from) + i);
+  }
+  return v;
+#endif
+}
+
+// A masked store is slower than this on AMD.
+template <typename V>
+TORCH_EXT_INLINE void store_lanes(void* to, V v, int first, int end) {
+  TORCH_EXT_UNROLL
+  for (int i = 0; i < kLanesOf<V>; ++i) {
+    if (first <= i && i < end) store(static_cast<ElementOf<V>*>(to) + i, ElementOf<V>{v[i]});
+  }
 }
 
 // Calls the x86 intrinsic of this name for a whole register.
