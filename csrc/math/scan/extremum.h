@@ -44,4 +44,29 @@ struct Extremum : ScanOperator<Value> {
   }
 };
 
+// The derivative of Extremum, run exclusive and the other way. From inputs (g, is_record), each
+// record gets the sum of g over the positions that it holds. Unlike a scatter, it has one order.
+template <typename Value>
+struct RecordSum : ScanOperator<Value, 2> {
+  using typename RecordSum::ScanOperator::Inputs;
+  using typename RecordSum::ScanOperator::Position;
+
+  struct State {
+    Value sum, records;
+  };
+
+  static TORCH_EXT_INLINE State identity() { return {splat<Value>(0), splat<Value>(0)}; }
+  template <bool kPlain>
+  static TORCH_EXT_INLINE State lift(const Inputs& in, Position) {
+    return {select(in[1] == 0.0, in[0], splat<Value>(0)), in[1]};
+  }
+  static TORCH_EXT_INLINE State combine(State first, State then) {
+    return {select(then.records == 0.0, first.sum, splat<Value>(0)) + then.sum,
+            first.records + then.records};
+  }
+  static TORCH_EXT_INLINE Value project(State state, const Inputs& in) {
+    return select(in[1] == 0.0, splat<Value>(0), state.sum + in[0]);
+  }
+};
+
 }  // namespace torch_ext

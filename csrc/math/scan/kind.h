@@ -11,6 +11,7 @@ enum class ScanKind : uint8_t {
   Product,
   Maximum,
   Minimum,
+  RecordSum,
   LogSum,
   SoftmaxSum,
   Recurrence,

@@ -41,6 +41,8 @@ void with_scan_operator(const ScanFunction& function, Visit&& visit) {
       if (!is_integer(dtype)) return visit(Extremum<Real>{{}, minimum & kTopBit});
       return visit(Extremum<Signed>{{}, minimum ^ (dtype == DType::UInt64 ? kTopBit : 0)});
     }
+    case ScanKind::RecordSum:
+      return visit(RecordSum<Real>{});
     case ScanKind::LogSum:
       return real_or_complex([](auto value) { return LogSum<decltype(value)>{}; });
     case ScanKind::SoftmaxSum:

@@ -1,0 +1,28 @@
+// How a scan is divided: into strips of lines that are scanned together, and each strip into
+// blocks. Only speed depends on these choices.
+#pragma once
+
+#include "cpu/kernels/scan/block.h"
+#include "ops/scan_plan.h"
+
+namespace torch_ext::cpu::TORCH_EXT_ISA {
+
+struct Division {
+  Division(const ScanPlan& plan, const BlockScanner& scanner);
+
+  bool along;
+  int threads;
+  // Whether threads take turns at the blocks of a strip, rather than a share of the strips each.
+  bool chained = false;
+
+  Layout<ScanPlan::kRoles>::Dim lines;  // The dimension that strips are cut from.
+  int64_t strip_lines;
+  // One index per strip. The extra operand counts lines along `lines`.
+  static constexpr int kFirstLine = ScanPlan::kRoles;
+  Layout<ScanPlan::kRoles + 1> strips;
+
+  int64_t grid;          // Blocks end on a multiple of this...
+  int64_t block_length;  // ...so they may be longer than this by up to grid - 1.
+};
+
+}  // namespace torch_ext::cpu::TORCH_EXT_ISA
