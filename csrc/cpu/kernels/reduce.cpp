@@ -1,0 +1,251 @@
+#include "cpu/reduce.h"
+
+#include <c10/util/Float8_e4m3fn.h>
+#include <c10/util/Float8_e4m3fnuz.h>
+#include <c10/util/Float8_e5m2.h>
+#include <c10/util/Float8_e5m2fnuz.h>
+
+#include <cstring>
+
+#include "cpu/kernels/half.h"
+
+namespace torch_ext::cpu::TORCH_EXT_ISA {
+namespace {
+
+using reduce::Element;
+using reduce::Operator;
+using reduce::Reduction;
+
+// A format turns a vector of stored elements into one register of accumulators, and back.
+template <typename T>
+struct PlainFormat {
+  static TORCH_EXT_INLINE Vector<T> widen(Vector<T> stored) { return stored; }
+  static TORCH_EXT_INLINE Vector<T> narrow(Vector<T> wide) { return wide; }
+};
+
+// Torch's own conversions, because releases differ in whether an overflow saturates.
+template <typename Float8>
+struct Float8Format {
+  using Bytes = Vector<uint8_t, kLanesOf<Floats>>;
+
+  [[gnu::noinline, gnu::flatten]] static Floats widen(Bytes stored) {
+    Floats wide{};
+    for (int i = 0; i < kLanesOf<Floats>; ++i) wide[i] = Float8(stored[i], Float8::from_bits());
+    return wide;
+  }
+
+  [[gnu::noinline, gnu::flatten]] static Bytes narrow(Floats wide) {
+    Bytes stored{};
+    for (int i = 0; i < kLanesOf<Floats>; ++i) stored[i] = Float8(wide[i]).x;
+    return stored;
+  }
+};
+
+template <typename V, typename Stored>
+V wide_type(V (*widen)(Stored));
+
+template <typename Format>
+using WideOf = decltype(wide_type(&Format::widen));
+
+// Registers per trip of the inner loop, over which its branches are spread.
+constexpr int kUnroll = 4;
+constexpr int kPackBytes = kUnroll * kVectorBytes;
+
+// Combines `packs` times kUnroll registers. A right operand without data is left out.
+template <typename Format, Operator kOp>
+void combine_packs(const Reduction& reduction, ReduceOperand target, ReduceOperand left,
+                   ReduceOperand right, int64_t packs) {
+  using V = WideOf<Format>;
+  using Stored = decltype(Format::narrow(V{}));
+  constexpr bool kFloat = std::is_floating_point_v<ElementOf<V>>;
+  constexpr bool kScales = kFloat && kOp == Operator::Sum;
+  const bool premultiply = kScales && reduction.factor != 1;
+  const V factor = splat<V>(premultiply ? reduction.factor : 1);
+  const int64_t divisor = kScales ? reduction.divisor : 1;
+
+  const auto read = [&](ReduceOperand source, int64_t at,
+                        V(&values)[kUnroll]) TORCH_EXT_INLINE_LAMBDA {
+    if (kFloat && source.partial) {
+      TORCH_EXT_UNROLL
+      for (int k = 0; k < kUnroll; ++k) values[k] = load<V>(source.data + (at + k) * sizeof(V));
+      return;
+    }
+    TORCH_EXT_UNROLL
+    for (int k = 0; k < kUnroll; ++k) {
+      values[k] = Format::widen(load<Stored>(source.data + (at + k) * sizeof(Stored)));
+      if (premultiply) values[k] *= factor;
+    }
+  };
+
+  for (int64_t at = 0; at < packs * kUnroll; at += kUnroll) {
+    V values[kUnroll], others[kUnroll];
+    read(left, at, values);
+    if (right.data != nullptr) {
+      read(right, at, others);
+      TORCH_EXT_UNROLL
+      for (int k = 0; k < kUnroll; ++k) values[k] = reduce::combine<kOp>(values[k], others[k]);
+    }
+    if constexpr (kFloat) {
+      if (!target.partial) {
+        TORCH_EXT_UNROLL
+        for (int k = 0; k < kUnroll; ++k) {
+          store(target.data + (at + k) * sizeof(Stored),
+                Format::narrow(reduce::finish(values[k], divisor)));
+        }
+        continue;
+      }
+    }
+    TORCH_EXT_UNROLL
+    for (int k = 0; k < kUnroll; ++k) store(target.data + (at + k) * sizeof(V), values[k]);
+  }
+}
+
+using CombinePacks = void (*)(const Reduction&, ReduceOperand, ReduceOperand, ReduceOperand,
+                              int64_t);
+
+// `Wrapping` is the format for all that does not compare: for an integer, its unsigned twin.
+template <typename Format, typename Wrapping = Format>
+CombinePacks for_operator(Operator op) {
+  if constexpr (std::is_integral_v<ElementOf<WideOf<Format>>>) {
+    if (op == Operator::And) return &combine_packs<PlainFormat<uint8_t>, Operator::And>;
+    if (op == Operator::Or) return &combine_packs<PlainFormat<uint8_t>, Operator::Or>;
+    if (op == Operator::Xor) return &combine_packs<PlainFormat<uint8_t>, Operator::Xor>;
+  }
+  if (op == Operator::Min) return &combine_packs<Format, Operator::Min>;
+  if (op == Operator::Max) return &combine_packs<Format, Operator::Max>;
+  if (op == Operator::Product) return &combine_packs<Wrapping, Operator::Product>;
+  return &combine_packs<Wrapping, Operator::Sum>;
+}
+
+template <typename T>
+CombinePacks for_integer(Operator op) {
+  return for_operator<PlainFormat<T>, PlainFormat<std::make_unsigned_t<T>>>(op);
+}
+
+// In the order of Element.
+constexpr CombinePacks (*kForElement[])(Operator) = {
+    &for_integer<uint8_t>,
+    &for_integer<int8_t>,
+    &for_integer<uint16_t>,
+    &for_integer<int16_t>,
+    &for_integer<uint32_t>,
+    &for_integer<int32_t>,
+    &for_integer<uint64_t>,
+    &for_integer<int64_t>,
+    &for_operator<Float8Format<c10::Float8_e4m3fn>>,
+    &for_operator<Float8Format<c10::Float8_e4m3fnuz>>,
+    &for_operator<Float8Format<c10::Float8_e5m2>>,
+    &for_operator<Float8Format<c10::Float8_e5m2fnuz>>,
+    &for_operator<Float16Format>,
+    &for_operator<BFloat16Format>,
+    &for_operator<PlainFormat<float>>,
+    &for_operator<PlainFormat<double>>,
+};
+
+// Walks the tree over one tile at a time, so that inner nodes stay in the first-level cache.
+class Tree {
+ public:
+  static constexpr int kTileBytes = 2048;
+
+  explicit Tree(const Reduction& reduction)
+      : reduction_(reduction),
+        combine_packs_(kForElement[static_cast<int>(reduction.element)](reduction.op)),
+        element_bytes_(reduce::size_of(reduction.element)),
+        partial_bytes_(reduce::accumulator_size_of(reduction.element)) {}
+
+  int64_t tile_length() const { return kTileBytes / partial_bytes_; }
+  int64_t bytes(ReduceOperand operand, int64_t count) const {
+    return count * (operand.partial ? partial_bytes_ : element_bytes_);
+  }
+  ReduceOperand advance(ReduceOperand operand, int64_t count) const {
+    return {operand.data == nullptr ? nullptr : operand.data + bytes(operand, count),
+            operand.partial};
+  }
+
+  // Reduces elements [first, first + count) of the sources to the start of the target. With more
+  // than two sources, that is at most a tile.
+  void node(ReduceOperand target, const ReduceOperand* sources, int64_t leaves, int64_t first,
+            int64_t count) const {
+    alignas(64) char tiles[2][kTileBytes];
+    const auto child = [&](char* tile, const ReduceOperand* from, int64_t size) -> ReduceOperand {
+      if (size == 0) return {nullptr, false};
+      if (size == 1) return advance(*from, first);
+      node({tile, true}, from, size, first, count);
+      return {tile, true};
+    };
+    const int64_t split = reduce::left_leaves(leaves);
+    const ReduceOperand left = child(tiles[0], sources, split);
+    combine(target, left, child(tiles[1], sources + split, leaves - split), count);
+  }
+
+ private:
+  void combine(ReduceOperand target, ReduceOperand left, ReduceOperand right, int64_t count) const {
+    const int64_t packs = count * partial_bytes_ / kPackBytes;
+    const int64_t done = packs * kPackBytes / partial_bytes_, rest = count - done;
+    combine_packs_(reduction_, target, left, right, packs);
+    if (rest == 0) return;
+
+    // The tail is padded to a pack, so that it takes the very instructions that the rest did.
+    alignas(64) char padded[3][kPackBytes] = {};
+    const auto pad = [&](char* pack, ReduceOperand source) -> ReduceOperand {
+      if (source.data == nullptr) return source;
+      std::memcpy(pack, advance(source, done).data, bytes(source, rest));
+      return {pack, source.partial};
+    };
+    combine_packs_(reduction_, {padded[0], target.partial}, pad(padded[1], left),
+                   pad(padded[2], right), 1);
+    std::memcpy(advance(target, done).data, padded[0], bytes(target, rest));
+  }
+
+  const Reduction& reduction_;
+  const CombinePacks combine_packs_;
+  const int element_bytes_, partial_bytes_;
+};
+
+// Streaming stores are ordered only by end_streaming.
+void stream_bytes(char* target, const char* source, size_t bytes) {
+#if defined(__x86_64__)
+  const size_t head = -reinterpret_cast<uintptr_t>(target) % 64;
+  if (bytes >= head + 64) {
+    std::memcpy(target, source, head);
+    target += head, source += head, bytes -= head;
+    for (; bytes >= 64; target += 64, source += 64, bytes -= 64) {
+      TORCH_EXT_UNROLL
+      for (int at = 0; at < 64; at += kVectorBytes) {
+        TORCH_EXT_X86(stream_ps)(reinterpret_cast<float*>(target + at), load<Floats>(source + at));
+      }
+    }
+  }
+#endif
+  std::memcpy(target, source, bytes);
+}
+
+void end_streaming() {
+#if defined(__x86_64__)
+  _mm_sfence();
+#endif
+}
+
+}  // namespace
+
+void reduce_sources(const Reduction& reduction, ReduceOperand target, const ReduceOperand* sources,
+                    int64_t source_count, int64_t count, bool stream) {
+  const Tree tree(reduction);
+  if (source_count <= 2 && !stream) return tree.node(target, sources, source_count, 0, count);
+  alignas(64) char tile[Tree::kTileBytes];
+  for (int64_t first = 0; first < count; first += tree.tile_length()) {
+    const int64_t length = count - first < tree.tile_length() ? count - first : tree.tile_length();
+    const ReduceOperand part = tree.advance(target, first);
+    tree.node({stream ? tile : part.data, part.partial}, sources, source_count, first, length);
+    if (stream) stream_bytes(part.data, tile, tree.bytes(part, length));
+  }
+  if (stream) end_streaming();
+}
+
+void copy_bytes(char* target, const char* source, size_t bytes, bool stream) {
+  if (!stream) return void(std::memcpy(target, source, bytes));
+  stream_bytes(target, source, bytes);
+  end_streaming();
+}
+
+}  // namespace torch_ext::cpu::TORCH_EXT_ISA

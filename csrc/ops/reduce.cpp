@@ -1,0 +1,150 @@
+#include "ops/reduce.h"
+
+#include <ATen/core/Tensor.h>
+#include <torch/library.h>
+
+#include <optional>
+
+#include "ops/device_kernel.h"
+#include "ops/operands.h"
+#include "ops/reduce_plan.h"
+
+namespace torch_ext {
+namespace {
+
+using reduce::Element;
+using reduce::Operator;
+
+std::optional<Element> element_of(c10::ScalarType type) {
+  using Type = c10::ScalarType;
+  static constexpr std::pair<Type, Element> kElements[] = {
+      {Type::Float, Element::Float32},
+      {Type::BFloat16, Element::BFloat16},
+      {Type::Half, Element::Float16},
+      {Type::Double, Element::Float64},
+      {Type::Long, Element::Int64},
+      {Type::Int, Element::Int32},
+      {Type::Short, Element::Int16},
+      {Type::Char, Element::Int8},
+      {Type::Byte, Element::UInt8},
+      {Type::Bool, Element::UInt8},
+      {Type::UInt16, Element::UInt16},
+      {Type::UInt32, Element::UInt32},
+      {Type::UInt64, Element::UInt64},
+      {Type::Float8_e4m3fn, Element::Float8E4M3},
+      {Type::Float8_e4m3fnuz, Element::Float8E4M3Fnuz},
+      {Type::Float8_e5m2, Element::Float8E5M2},
+      {Type::Float8_e5m2fnuz, Element::Float8E5M2Fnuz},
+  };
+  for (const auto& [known, element] : kElements) {
+    if (known == c10::toRealValueType(type)) return element;
+  }
+  return std::nullopt;
+}
+
+struct NamedOperator {
+  std::string_view name;
+  Operator op;
+  std::optional<Operator> on_bool;  // Absent if it makes no sense for integers either.
+  bool on_real, on_complex;
+};
+
+constexpr NamedOperator kOperators[] = {
+    {"SUM", Operator::Sum, Operator::Or, true, true},
+    {"AVG", Operator::Sum, std::nullopt, true, true},
+    {"PREMUL_SUM", Operator::Sum, std::nullopt, true, true},
+    {"PRODUCT", Operator::Product, Operator::And, true, false},
+    {"MIN", Operator::Min, Operator::And, true, false},
+    {"MAX", Operator::Max, Operator::Or, true, false},
+    {"BAND", Operator::And, Operator::And, false, false},
+    {"BOR", Operator::Or, Operator::Or, false, false},
+    {"BXOR", Operator::Xor, Operator::Xor, false, false},
+};
+
+constexpr const char* kName = "reduce_ranks";
+
+reduce::Reduction checked(const at::Tensor& x, c10::string_view op, double factor) {
+  check_strided(kName, "x", x);
+  TORCH_CHECK_VALUE(x.dim() > 0 && x.sym_size(0) > 0, kName,
+                    ": x needs one or more ranks along its first dimension, but has shape ",
+                    x.sym_sizes());
+  return plan_reduction(kName, x.scalar_type(), {op.data(), op.size()}, factor, 1);
+}
+
+void run(const at::Tensor& x, c10::string_view op, double factor, const at::Tensor& out) {
+  if (out.numel() == 0) return;
+  const at::Tensor rows = x.select(0, 0).is_contiguous() ? x : x.contiguous();
+  const int64_t parts = x.is_complex() ? 2 : 1;
+  const ReducePlan plan{
+      plan_reduction(kName, x.scalar_type(), {op.data(), op.size()}, factor, x.size(0)),
+      rows.const_data_ptr(),
+      out.mutable_data_ptr(),
+      x.size(0),
+      out.numel() * parts,
+      rows.stride(0) * parts};
+  DeviceKernel<ReducePlan>::run(plan, x.device());
+}
+
+at::Tensor reduce_ranks(const at::Tensor& x, c10::string_view op, double factor) {
+  checked(x, op, factor);
+  const bool meta = x.is_meta();
+  if (!meta && DeviceKernel<ReducePlan>::falls_back_to_cpu(x.device())) {
+    return reduce_ranks(x.cpu(), op, factor).to(x.device());
+  }
+  at::Tensor out = new_output(x.sym_sizes().slice(1), x.scalar_type(), x.device());
+  if (!meta) run(x, op, factor, out);
+  return out;
+}
+
+void reduce_ranks_into(const at::Tensor& x, c10::string_view op, double factor,
+                       const at::Tensor& out) {
+  checked(x, op, factor);
+  check_strided(kName, "out", out);
+  check_same_device(kName, "out", out, "x", x);
+  TORCH_CHECK_TYPE(out.scalar_type() == x.scalar_type(), kName, ": out is ",
+                   dtype_name(out.scalar_type()), ", but x is ", dtype_name(x.scalar_type()));
+  prepare_out(kName, out, x.sym_sizes().slice(1));
+  if (x.is_meta()) return;
+  if (out.is_contiguous() && !out.is_alias_of(x) &&
+      !DeviceKernel<ReducePlan>::falls_back_to_cpu(x.device())) {
+    run(x, op, factor, out);
+  } else {
+    out.copy_(reduce_ranks(x, op, factor));
+  }
+}
+
+}  // namespace
+
+reduce::Reduction plan_reduction(const char* caller, c10::ScalarType type, std::string_view op,
+                                 double factor, int64_t ranks) {
+  const auto element = element_of(type);
+  TORCH_CHECK_TYPE(element, caller, ": cannot reduce ", dtype_name(type));
+  for (const NamedOperator& named : kOperators) {
+    if (named.name != op) continue;
+    const bool integer = *element <= Element::Int64;
+    TORCH_CHECK_TYPE(integer                    ? named.on_bool.has_value()
+                     : c10::isComplexType(type) ? named.on_complex
+                                                : named.on_real,
+                     caller, ": ", op, " is not defined for ", dtype_name(type));
+    TORCH_CHECK_VALUE(factor == 1 || op == "PREMUL_SUM", caller, ": ", op, " takes no factor");
+    return {*element, type == c10::kBool ? *named.on_bool : named.op, factor,
+            op == "AVG" ? ranks : 1};
+  }
+  TORCH_CHECK_VALUE(false, caller, ": unknown op '", op,
+                    "'; choose among SUM, AVG, PREMUL_SUM, PRODUCT, MIN, MAX, BAND, BOR and BXOR");
+}
+
+TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
+  library.def("reduce_ranks(Tensor x, str op=\"SUM\", float factor=1.0) -> Tensor",
+              {at::Tag::pt2_compliant_tag});
+  library.def("reduce_ranks_into(Tensor x, str op, float factor, Tensor(a!) out) -> ()",
+              {at::Tag::pt2_compliant_tag});
+}
+
+// One kernel serves every device, meta and fake tensors included.
+TORCH_LIBRARY_IMPL(torch_ext, CompositeExplicitAutograd, library) {
+  library.impl("reduce_ranks", &reduce_ranks);
+  library.impl("reduce_ranks_into", &reduce_ranks_into);
+}
+
+}  // namespace torch_ext
