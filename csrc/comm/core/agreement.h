@@ -1,0 +1,18 @@
+// The barrier at the start of every collective, across which the ranks compare their headers.
+#pragma once
+
+#include "comm/core/header.h"
+#include "comm/core/peers.h"
+
+namespace torch_ext::comm {
+
+constexpr int kAgreementTag = kTransferTags;
+
+// Returns the same summary on every rank. Afterwards, the headers of the host's ranks can be read.
+Summary agree(Peers& peers, const Call& call, const Header& header);
+
+inline const Header& posted_header(const Peers& peers, const Call& call, int seat) {
+  return peers.memory().desk(seat).headers[call.sequence % 2].content;
+}
+
+}  // namespace torch_ext::comm

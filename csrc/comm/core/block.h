@@ -1,0 +1,28 @@
+// A run of a tensor's elements, in their logical order, wherever its strides put them.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "ops/layout.h"
+
+namespace torch_ext::comm {
+
+struct Block {
+  // The first element; with a layout, the first of the whole tensor.
+  char* data = nullptr;
+  int64_t count = 0;
+  std::shared_ptr<const Layout<1>> layout;  // Null if the elements are contiguous.
+  int64_t first = 0;                        // With a layout, the index at which the block starts.
+
+  Block slice(int64_t start, int64_t length, int element_bytes) const {
+    if (layout) return {data, length, layout, first + start};
+    return {data + start * element_bytes, length, nullptr, 0};
+  }
+
+  // Copy elements [start, start + length) to and from contiguous memory.
+  void read(int64_t start, int64_t length, int element_bytes, char* to) const;
+  void write(int64_t start, int64_t length, int element_bytes, const char* from) const;
+};
+
+}  // namespace torch_ext::comm

@@ -1,0 +1,171 @@
+#include "comm/core/communicator.h"
+
+#include "comm/core/agreement.h"
+
+namespace torch_ext::comm {
+namespace {
+
+constexpr int kExchangeTag = kAgreementTag + 1;
+static_assert(kExchangeTag < kTagsInUse);
+
+// Private contiguous copies of blocks.
+class Copies {
+ public:
+  Block reserve(const Block& block, int element_bytes) {
+    memory_.push_back(std::make_unique_for_overwrite<char[]>(block.count * element_bytes));
+    return {memory_.back().get(), block.count, nullptr, 0};
+  }
+
+  Block copy(const Block& block, int element_bytes) {
+    const Block result = reserve(block, element_bytes);
+    block.read(0, block.count, element_bytes, result.data);
+    return result;
+  }
+
+ private:
+  std::vector<std::unique_ptr<char[]>> memory_;
+};
+
+Repertoire checked(Repertoire repertoire, const Members& members) {
+  repertoire.check_bounds(members);
+  return repertoire;
+}
+
+}  // namespace
+
+Communicator::Communicator(Parts parts)
+    : repertoire_(checked(std::move(parts.repertoire), parts.members)),
+      vocabulary_(parts.vocabulary),
+      peers_(parts.members, std::move(parts.memory), std::move(parts.network),
+             std::move(parts.ring), parts.interrupted),
+      heap_(std::make_shared<SharedHeap>(parts.heap_file, parts.members.seats(),
+                                         parts.members.seat())),
+      executor_(peers_, *heap_, parts.kernels) {}
+
+Communicator::~Communicator() { heap_->retire(); }
+
+// Calls body(call, summary) if the ranks agree, and returns a dissent only if it lies ahead.
+template <typename Body>
+Summary Communicator::collective(const Header& header, Timeout timeout, Body&& body) {
+  const Call call{collectives_finished() + 1, timeout};
+  try {
+    peers_.check(call);
+    const Summary summary = agree(peers_, call, header);
+    if (summary.unanimous()) {
+      body(call, summary);
+    } else if (!summary.dissent_lies_ahead()) {
+      peers_.fail(summary.describe_dissent(peers_.members(), vocabulary_));
+    }
+    peers_.desk().finished.store(call.sequence, std::memory_order_release);
+    return summary;
+  } catch (const Failure&) {
+    throw;
+  } catch (const std::exception& error) {
+    const Members& members = peers_.members();
+    peers_.fail(members.name(members.rank()) + " failed: " + error.what());
+  }
+}
+
+void Communicator::run(std::span<Request> requests, Timeout timeout) {
+  uint64_t all_parts = 0;
+  for (Request& request : requests) {
+    request.header.parts = requests.size();
+    if (requests.size() > 1) all_parts = mix(all_parts, digest_of(request.header));
+    if (request.overlapping) request.header.heap_offset = kNotShared;
+  }
+  requests.front().header.all_parts = all_parts;
+
+  bool agreed = true;
+  for (Request& request : requests) {
+    const auto execute = [&](const Call& call, const Summary& summary) {
+      if (!agreed || request.header.count == 0) return;
+      Copies copies;
+      if (request.overlapping) {
+        for (Block& input : request.inputs) input = copies.copy(input, request.element_bytes);
+      }
+      const int64_t bytes = request.header.count * request.element_bytes;
+      executor_.run(call, repertoire_.choose(request.collective, summary.all_shared, bytes),
+                    request);
+    };
+    // After a dissent that lies ahead, the rest are only compared, to find it and name it.
+    agreed &= collective(request.header, timeout, execute).unanimous();
+  }
+  if (!agreed) peers_.fail("ranks disagree on the tensors that they coalesce");
+}
+
+void Communicator::run(const Header& header, Timeout timeout,
+                       const std::function<void(const Call&)>& move_data) {
+  collective(header, timeout, [&](const Call& call, const Summary&) {
+    if (move_data) move_data(call);
+  });
+}
+
+void Communicator::exchange(const Request& request, bool check_sizes, Timeout timeout) {
+  if (check_sizes) {
+    run(request.header, timeout);
+    compare_sizes(request, timeout);
+  }
+  run(request.header, timeout, [&](const Call& call) { move_blocks(call, request); });
+}
+
+// Gloo would abort the process on a message that is too long, and ignore one that is too short.
+void Communicator::compare_sizes(const Request& request, Timeout timeout) {
+  const Members& members = peers_.members();
+  const int size = members.size();
+  struct Counts {
+    int64_t sent, expected;
+  };
+  std::vector<Counts> table(int64_t{size} * size);
+  Request gather;
+  gather.header.kind = request.header.kind;
+  gather.collective = Collective::AllGather;
+  gather.element_bytes = sizeof(Counts);
+  gather.inputs.resize(size);
+  for (int rank = 0; rank < size; ++rank) {
+    table[members.rank() * size + rank] = {request.inputs[rank].count, request.outputs[rank].count};
+    gather.outputs.push_back({reinterpret_cast<char*>(&table[rank * size]), size, nullptr, 0});
+  }
+  gather.inputs[members.rank()] = gather.outputs[members.rank()];
+  gather.describe_blocks();
+  run({&gather, 1}, timeout);
+
+  for (int from = 0; from < size; ++from) {
+    for (int to = 0; to < size; ++to) {
+      const int64_t sent = table[from * size + to].sent;
+      const int64_t expected = table[to * size + from].expected;
+      if (sent == expected) continue;
+      peers_.fail("ranks disagree on size: " + members.name(from) + " sends " +
+                  std::to_string(sent) + " elements to " + members.name(to) + ", which expects " +
+                  std::to_string(expected));
+    }
+  }
+}
+
+void Communicator::move_blocks(const Call& call, const Request& request) {
+  const int size = peers_.members().size(), rank = peers_.members().rank();
+  const int bytes = request.element_bytes;
+  Copies copies;
+  std::vector<Block> inputs = request.inputs, outputs = request.outputs;
+  for (int peer = 0; peer < size; ++peer) {
+    if (inputs[peer].layout || request.overlapping) inputs[peer] = copies.copy(inputs[peer], bytes);
+    if (outputs[peer].layout) outputs[peer] = copies.reserve(outputs[peer], bytes);
+  }
+  std::vector<Message> messages;
+  for (int distance = 1; distance < size; ++distance) {
+    const int from = (rank + size - distance) % size, to = (rank + distance) % size;
+    if (const Block& block = outputs[from]; block.count > 0) {
+      messages.push_back(peers_.receive(call, from, kExchangeTag, block.data, block.count * bytes));
+    }
+    if (const Block& block = inputs[to]; block.count > 0) {
+      messages.push_back(peers_.send(call, to, kExchangeTag, block.data, block.count * bytes));
+    }
+  }
+  outputs[rank].write(0, outputs[rank].count, bytes, inputs[rank].data);
+  for (const Message& message : messages) peers_.await(call, message);
+  for (int peer = 0; peer < size; ++peer) {
+    const Block& output = request.outputs[peer];
+    if (output.layout) output.write(0, output.count, bytes, outputs[peer].data);
+  }
+}
+
+}  // namespace torch_ext::comm

@@ -1,0 +1,245 @@
+#include "comm/core/executor.h"
+
+#include <algorithm>
+
+#include "comm/core/agreement.h"
+
+namespace torch_ext::comm {
+namespace {
+
+// When a host's ranks touch more than this, the output cannot stay in cache, and reading its old
+// contents in order to overwrite them only takes bandwidth.
+constexpr int64_t kStreamFromBytes = 48 << 20;
+
+// A strided tensor passes through private memory, this much at a time.
+constexpr int64_t kSpareBytes = 256 << 10;
+
+// Sending this much padding between two chunks is cheaper than sending two messages.
+constexpr int64_t kMostPadding = 1024;
+
+}  // namespace
+
+void Executor::run(const Call& call, const Schedule& schedule, const Request& request) {
+  call_ = call;
+  schedule_ = &schedule;
+  request_ = &request;
+  lay_out();
+  int greatest_lag = 0;
+  for (const Step& step : schedule.steps) greatest_lag = std::max(greatest_lag, step.lag);
+  try {
+    if (schedule.shared) find_shared_tensors();
+    for (int64_t turn = 0; turn < rounds_ + greatest_lag; ++turn) {
+      for (const Step& step : schedule.steps) {
+        const int64_t round = turn - step.lag;
+        if (round >= 0 && round < rounds_) run_step(step, round);
+      }
+    }
+    if (!unfinished_.empty()) peers_.fail("the schedule leaves a transfer unfinished");
+  } catch (...) {
+    unfinished_.clear();
+    throw;
+  }
+  rounds_before_ += rounds_;
+  if (schedule.shared) release_shared_tensors();
+}
+
+void Executor::lay_out() {
+  const Request& request = *request_;
+  const reduce::Element element = request.reduction.element;
+  reals_per_element_ = request.element_bytes / reduce::size_of(element);
+  partial_bytes_ = reals_per_element_ * reduce::accumulator_size_of(element);
+
+  int64_t longest = 0;
+  for (int block = 0; block < peers_.members().size(); ++block) {
+    longest = std::max(longest, request.count_of(block));
+  }
+  chunk_length_ = schedule_->chunk_length(longest, request.element_bytes, partial_bytes_);
+  rounds_ = (longest + chunk_length_ - 1) / chunk_length_;
+  stage_bytes_ = round_up(schedule_->stage_slots * chunk_length_ * request.element_bytes, 64);
+  copy_bytes_ =
+      stage_bytes_ + round_up(schedule_->partial_slots * chunk_length_ * partial_bytes_, 64);
+
+  // All-reduce has just read what it overwrites.
+  const int64_t touched = request.header.count * request.element_bytes * peers_.members().seats();
+  stream_output_ = request.collective != Collective::AllReduce && touched >= kStreamFromBytes;
+}
+
+void Executor::find_shared_tensors() {
+  const Members& members = peers_.members();
+  const bool own_block_only = request_->collective == Collective::AllGather;
+  block_starts_.assign(members.size(), 0);
+  for (int block = 1; block < members.size() && !own_block_only; ++block) {
+    block_starts_[block] = block_starts_[block - 1] + request_->count_of(block - 1);
+  }
+  shared_tensors_.resize(members.seats());
+  for (int seat = 0; seat < members.seats(); ++seat) {
+    if (seat == members.seat()) continue;
+    const int64_t count =
+        own_block_only ? request_->count_of(members.neighbours()[seat]) : request_->header.count;
+    shared_tensors_[seat] = heap_.view(seat, posted_header(peers_, call_, seat).heap_offset,
+                                       count * request_->element_bytes);
+  }
+}
+
+void Executor::release_shared_tensors() {
+  Desk& desk = peers_.desk();
+  desk.publish(desk.done_reading, call_.sequence);
+  for (int seat = 0; seat < peers_.members().seats(); ++seat) {
+    peers_.await(call_, seat, peers_.memory().desk(seat).done_reading, call_.sequence);
+  }
+  // A peer that gave up in this very wait may have changed its tensor while this rank read it.
+  peers_.monitor().read_notices();
+  peers_.check(call_);
+}
+
+void Executor::run_step(const Step& step, int64_t round) {
+  switch (step.action) {
+    case Action::Copy:
+    case Action::Reduce:
+      for (size_t position = 0; position < step.blocks.size(); ++position) {
+        const Chunk chunk = chunk_of(step, position, round);
+        if (chunk.length == 0) continue;
+        step.action == Action::Copy ? copy(step, chunk) : reduce(step, chunk);
+      }
+      break;
+    case Action::Signal:
+      peers_.desk().publish(peers_.desk().signals[step.tag].rounds, rounds_before_ + round + 1);
+      break;
+    case Action::Wait:
+      if (round < step.back) break;
+      for (int peer : step.peers) {
+        const int seat = peers_.members().seat_of(peer);
+        peers_.await(call_, seat, peers_.memory().desk(seat).signals[step.tag].rounds,
+                     rounds_before_ + round - step.back + 1);
+      }
+      break;
+    case Action::Send:
+    case Action::Receive:
+      start_transfer(step, round);
+      break;
+    case Action::Finish:
+      finish_transfers(step.tag, round);
+      break;
+  }
+}
+
+void Executor::copy(const Step& step, const Chunk& chunk) {
+  const Place &source = step.sources[0], &target = step.target;
+  const int bytes = bytes_in(target.buffer);
+  const Block *from = strided_block(source, chunk), *to = strided_block(target, chunk);
+  if (!from && !to) {
+    char *into = address(target, chunk), *out_of = address(source, chunk);
+    const bool stream = stream_output_ && target.buffer == Buffer::Output;
+    if (into != out_of) kernels_.copy(into, out_of, chunk.length * bytes, stream);
+    return;
+  }
+  char* packed = !to ? address(target, chunk) : !from ? address(source, chunk) : spare_chunk(0);
+  const int64_t piece = from && to ? kSpareBytes / bytes : chunk.length;
+  for (int64_t done = 0; done < chunk.length; done += piece) {
+    const int64_t length = std::min(piece, chunk.length - done);
+    if (from) from->read(chunk.start + done, length, bytes, packed);
+    if (to) to->write(chunk.start + done, length, bytes, packed);
+  }
+}
+
+void Executor::reduce(const Step& step, const Chunk& whole) {
+  const int bytes = request_->element_bytes;
+  const Block* to = strided_block(step.target, whole);
+  bool strided = to != nullptr;
+  for (const Place& source : step.sources) strided |= strided_block(source, whole) != nullptr;
+
+  const int64_t piece = strided ? kSpareBytes / bytes : whole.length;
+  for (int64_t done = 0; done < whole.length; done += piece) {
+    const int64_t start = whole.start + done, length = std::min(piece, whole.length - done);
+    size_t spares = 0;
+    const auto operand = [&](const Place& place) -> cpu::ReduceOperand {
+      if (strided && strided_block(place, whole)) return {spare_chunk(spares++), false};
+      return {address(place, whole) + done * bytes_in(place.buffer),
+              place.buffer == Buffer::Partial};
+    };
+    operands_.clear();
+    for (const Place& source : step.sources) {
+      operands_.push_back(operand(source));
+      const Block* from = strided ? strided_block(source, whole) : nullptr;
+      if (from) from->read(start, length, bytes, operands_.back().data);
+    }
+    const cpu::ReduceOperand target = operand(step.target);
+    const bool stream = stream_output_ && step.target.buffer == Buffer::Output && !to;
+    kernels_.reduce(request_->reduction, target, operands_.data(), operands_.size(),
+                    length * reals_per_element_, stream);
+    if (to) to->write(start, length, bytes, target.data);
+  }
+}
+
+// Both sides know every block's length, so they cut a step into the same messages.
+void Executor::start_transfer(const Step& step, int64_t round) {
+  const bool sending = step.action == Action::Send;
+  const Place& place = sending ? step.sources[0] : step.target;
+  const int peer = step.peers[0];
+  char *begin = nullptr, *end = nullptr;
+  const auto flush = [&] {
+    if (begin == nullptr) return;
+    unfinished_.push_back({step.tag, round,
+                           sending ? peers_.send(call_, peer, step.tag, begin, end - begin)
+                                   : peers_.receive(call_, peer, step.tag, begin, end - begin)});
+    begin = nullptr;
+  };
+  for (size_t position = 0; position < step.blocks.size(); ++position) {
+    const Chunk chunk = chunk_of(step, position, round);
+    if (chunk.length == 0) continue;
+    char* data = address(place, chunk);
+    if (begin != nullptr && data - end > kMostPadding) flush();
+    if (begin == nullptr) begin = data;
+    end = data + chunk.length * bytes_in(place.buffer);
+  }
+  flush();
+}
+
+void Executor::finish_transfers(int tag, int64_t round) {
+  const auto due = [&](const Unfinished& entry) {
+    return entry.tag == tag && entry.round == round;
+  };
+  for (const Unfinished& entry : unfinished_) {
+    if (due(entry)) peers_.await(call_, entry.message);
+  }
+  std::erase_if(unfinished_, due);
+}
+
+Executor::Chunk Executor::chunk_of(const Step& step, int position, int64_t round) const {
+  const int block = step.blocks[position];
+  const int64_t start = round * chunk_length_;
+  const int64_t length = std::clamp<int64_t>(request_->count_of(block) - start, 0, chunk_length_);
+  return {block, position, round, start, length};
+}
+
+const Block* Executor::strided_block(const Place& place, const Chunk& chunk) const {
+  if (place.staged() || place.rank != rank_) return nullptr;
+  const auto& blocks = place.buffer == Buffer::Input ? request_->inputs : request_->outputs;
+  return blocks[chunk.block].layout ? &blocks[chunk.block] : nullptr;
+}
+
+char* Executor::address(const Place& place, const Chunk& chunk) const {
+  const int seat = peers_.members().seat_of(place.rank), bytes = bytes_in(place.buffer);
+  if (place.staged()) {
+    return peers_.memory().staging(seat) + chunk.round % schedule_->depth * copy_bytes_ +
+           (place.buffer == Buffer::Partial ? stage_bytes_ : 0) +
+           (place.slot + chunk.position) * chunk_length_ * bytes;
+  }
+  if (place.rank != rank_) {
+    return const_cast<char*>(shared_tensors_[seat]) +
+           (block_starts_[chunk.block] + chunk.start) * bytes;
+  }
+  const auto& blocks = place.buffer == Buffer::Input ? request_->inputs : request_->outputs;
+  return blocks[chunk.block].data + chunk.start * bytes;
+}
+
+char* Executor::spare_chunk(size_t index) {
+  while (spare_chunks_.size() <= index) spare_chunks_.emplace_back(kSpareBytes);
+  return spare_chunks_[index].data();
+}
+
+int Executor::bytes_in(Buffer buffer) const {
+  return buffer == Buffer::Partial ? partial_bytes_ : request_->element_bytes;
+}
+
+}  // namespace torch_ext::comm

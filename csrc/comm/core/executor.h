@@ -1,0 +1,70 @@
+// Runs a schedule, once the ranks have agreed on the request.
+#pragma once
+
+#include <vector>
+
+#include "comm/core/peers.h"
+#include "comm/core/request.h"
+#include "comm/core/shared_heap.h"
+
+namespace torch_ext::comm {
+
+class Executor {
+ public:
+  Executor(Peers& peers, SharedHeap& heap, Kernels kernels)
+      : peers_(peers), heap_(heap), kernels_(kernels), rank_(peers.members().rank()) {}
+
+  void run(const Call& call, const Schedule& schedule, const Request& request);
+
+ private:
+  // What one round handles of one block.
+  struct Chunk {
+    int block;
+    int position;  // Among the step's blocks.
+    int64_t round, start, length;
+  };
+
+  struct Unfinished {
+    int tag;
+    int64_t round;
+    Message message;
+  };
+
+  void lay_out();
+  void find_shared_tensors();
+  void release_shared_tensors();
+  void run_step(const Step& step, int64_t round);
+  void copy(const Step& step, const Chunk& chunk);
+  void reduce(const Step& step, const Chunk& chunk);
+  void start_transfer(const Step& step, int64_t round);
+  void finish_transfers(int tag, int64_t round);
+
+  Chunk chunk_of(const Step& step, int position, int64_t round) const;
+  const Block* strided_block(const Place& place, const Chunk& chunk) const;
+  char* address(const Place& place, const Chunk& chunk) const;
+  char* spare_chunk(size_t index);
+  int bytes_in(Buffer buffer) const;
+
+  Peers& peers_;
+  SharedHeap& heap_;
+  const Kernels kernels_;
+  const int rank_;
+
+  // Signals count rounds over the group's whole life, so they never need resetting.
+  uint64_t rounds_before_ = 0;
+
+  // The collective in progress.
+  Call call_{};
+  const Schedule* schedule_ = nullptr;
+  const Request* request_ = nullptr;
+  int partial_bytes_ = 0, reals_per_element_ = 1;
+  int64_t rounds_ = 0, chunk_length_ = 0, stage_bytes_ = 0, copy_bytes_ = 0;
+  bool stream_output_ = false;
+  std::vector<const char*> shared_tensors_;  // By seat.
+  std::vector<int64_t> block_starts_;
+  std::vector<Unfinished> unfinished_;
+  std::vector<cpu::ReduceOperand> operands_;
+  std::vector<std::vector<char>> spare_chunks_;  // Contiguous stand-ins for strided chunks.
+};
+
+}  // namespace torch_ext::comm

@@ -1,0 +1,41 @@
+// Messages between ranks, as Gloo carries them: a send and a receive with the same tag pair up in
+// the order in which they were started, and bytes flow once both have.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <stdexcept>
+
+namespace torch_ext::comm {
+
+// The peer's connection is closed, or this rank has disconnected.
+struct ConnectionLost : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// Destroying a transfer ends the network's use of its memory.
+class Transfer {
+ public:
+  virtual ~Transfer() = default;
+
+  // Returns true when the transfer is over, after which it must not be called again, and false if
+  // wake() came first. Throws ConnectionLost.
+  virtual bool wait() = 0;
+
+  // From any thread: makes the current wait return, or else the next one.
+  virtual void wake() = 0;
+};
+
+class Network {
+ public:
+  virtual ~Network() = default;
+
+  // These do not block. They throw ConnectionLost.
+  virtual std::unique_ptr<Transfer> send(int peer, int tag, const void* data, size_t bytes) = 0;
+  virtual std::unique_ptr<Transfer> receive(int peer, int tag, void* data, size_t bytes) = 0;
+
+  // From any thread: closes every connection, which fails the transfers at both of their ends.
+  virtual void disconnect() = 0;
+};
+
+}  // namespace torch_ext::comm

@@ -1,0 +1,180 @@
+#include "comm/core/peers.h"
+
+#include <sched.h>
+
+#include <thread>
+
+namespace torch_ext::comm {
+namespace {
+
+using namespace std::chrono_literals;
+
+// A wait spins, then yields, because ranks often outnumber cores, and then sleeps.
+constexpr auto kSpinFor = 2us;
+constexpr auto kYieldFor = 500us;
+
+// A yield that takes this long went to a thread that computes, and cost a whole time slice, where
+// a sleeper would have been woken ahead of that thread. Yielding is then given up for a while.
+constexpr auto kCostlyYield = 1ms;
+constexpr int kRestPerCostlyYield = 20;
+
+// How long the true cause of a fault may take to arrive from another host.
+constexpr auto kGrace = 6 * kTick;
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb");
+#endif
+}
+
+}  // namespace
+
+Peers::Peers(Members members, std::shared_ptr<const HostMemory> memory,
+             std::unique_ptr<Network> network, std::unique_ptr<Network> ring,
+             InterruptCheck interrupted)
+    : members_(std::move(members)),
+      memory_(std::move(memory)),
+      network_(std::move(network)),
+      interrupted_(interrupted),
+      monitor_(members_, *memory_, std::move(ring)) {}
+
+bool Peers::poll(const Counter& counter, uint64_t value) {
+  const auto reached = [&] { return counter.load(std::memory_order_acquire) >= value; };
+  const auto start = Clock::now();
+  auto now = start;
+  for (; now - start < kSpinFor; now = Clock::now()) {
+    for (int i = 0; i < 16; ++i, relax()) {
+      if (reached()) return true;
+    }
+  }
+  while (now - start < kYieldFor && now >= yield_again_at_) {
+    const auto before = now;
+    sched_yield();
+    now = Clock::now();
+    if (now - before > kCostlyYield) {
+      yield_again_at_ = now + kRestPerCostlyYield * std::min<Clock::duration>(now - before, kTick);
+    }
+    if (reached()) return true;
+  }
+  return false;
+}
+
+void Peers::await_slowly(const Call& call, int seat, const Counter& counter, uint64_t value) {
+  if (poll(counter, value)) return;
+  const auto start = Clock::now();
+  desk().awaited.store(seat + 1, std::memory_order_relaxed);
+  while (true) {
+    memory_->desk(seat).sleep(counter, value, kTick);
+    if (counter.load(std::memory_order_acquire) >= value) break;
+    monitor_.read_notices();
+    check_while_waiting(call);
+    const auto overdue = Clock::now() - start - call.timeout;
+    if (overdue < 0s) continue;
+
+    // The rank to blame is the one at the end of the chain of waiting ranks. If that one is waiting
+    // for the network, it is about to give a better reason itself.
+    int late = seat;
+    for (int hops = 0; hops < members_.seats(); ++hops) {
+      const int next = memory_->desk(late).awaited.load(std::memory_order_relaxed) - 1;
+      if (next < 0 || next == members_.seat()) break;
+      late = next;
+    }
+    const bool on_network = memory_->desk(late).awaited.load(std::memory_order_relaxed) < 0;
+    if (!on_network || overdue > 2 * kGrace) {
+      time_out(call, members_.name(members_.neighbours()[late]));
+    }
+  }
+  desk().awaited.store(0, std::memory_order_relaxed);
+}
+
+Message Peers::send(const Call& call, int peer, int tag, const void* data, size_t bytes) {
+  try {
+    return {peer, network_->send(peer, tag, data, bytes)};
+  } catch (const ConnectionLost&) {
+    fail_on_lost_connection(call, peer);
+  }
+}
+
+Message Peers::receive(const Call& call, int peer, int tag, void* data, size_t bytes) {
+  try {
+    return {peer, network_->receive(peer, tag, data, bytes)};
+  } catch (const ConnectionLost&) {
+    fail_on_lost_connection(call, peer);
+  }
+}
+
+void Peers::await(const Call& call, const Message& message, bool for_host) {
+  const auto start = Clock::now();
+  const bool collective = call.sequence != 0;
+  if (collective) desk().awaited.store(-1, std::memory_order_relaxed);
+  try {
+    while (!monitor_.wait_a_tick(*message.transfer)) {
+      check_while_waiting(call);
+      if (Clock::now() - start < call.timeout + (collective ? kGrace : 0ms)) continue;
+      if (message.peer < 0) time_out(call, "the other ranks");
+      std::string awaited = members_.name(message.peer);
+      for (const std::vector<int>& host : members_.hosts()) {
+        if (for_host && host[0] == message.peer && host.size() > 1) {
+          awaited = "the host of " + awaited + (host.size() > 2 ? " to " : " and ") +
+                    members_.name(host.back());
+        }
+      }
+      time_out(call, awaited);
+    }
+  } catch (const ConnectionLost&) {
+    fail_on_lost_connection(call, message.peer);
+  }
+  if (collective) desk().awaited.store(0, std::memory_order_relaxed);
+}
+
+void Peers::check_while_waiting(const Call& call) {
+  check(call);
+  if (interrupted_()) fail(members_.name(members_.rank()) + " was interrupted");
+}
+
+void Peers::time_out(const Call& call, const std::string& awaited) {
+  fail(members_.name(members_.rank()) + " timed out after " + std::to_string(call.timeout.count()) +
+       " ms, waiting for " + awaited);
+}
+
+void Peers::fail_on_lost_connection(const Call& call, int peer) {
+  // The peer may only have hung up because of a third rank.
+  const uint64_t sequence = call.sequence != 0 ? call.sequence : desk().finished.load() + 1;
+  const auto deadline = Clock::now() + kGrace;
+  while (!broken_.load() && !monitor_.dooms(sequence) && Clock::now() < deadline) {
+    std::this_thread::sleep_for(kTick / 10);
+  }
+  check(call);
+  const std::string lost = members_.name(members_.rank()) + " lost its connection to " +
+                           (peer < 0 ? "another rank" : members_.name(peer));
+  fail(monitor_.dooms(sequence) ? lost + ", and " + monitor_.cause() : lost);
+}
+
+bool Peers::set_broken(const std::string& cause) {
+  const std::lock_guard lock(mutex_);
+  if (broken_.load()) return false;
+  cause_ = cause;
+  broken_.store(true);
+  return true;
+}
+
+void Peers::break_group(const std::string& cause) {
+  if (!set_broken(cause)) return;
+  monitor_.learn(desk().finished.load() + 1, cause);
+  desk().ring();
+  if (network_) network_->disconnect();
+}
+
+void Peers::fail(const std::string& cause) {
+  break_group(cause);
+  // If another thread broke the group, the notice must still be up before this rank's tensors,
+  // which peers may be reading, go back to their owner.
+  monitor_.learn(desk().finished.load() + 1, cause_);
+  throw Failure(cause_);
+}
+
+void Peers::retire() { set_broken("the group has been destroyed"); }
+
+}  // namespace torch_ext::comm

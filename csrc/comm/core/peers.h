@@ -1,0 +1,89 @@
+// Every way in which a rank reaches, and waits for, the others. No wait outlasts its timeout, a
+// fault elsewhere or Ctrl-C: each then breaks the group, and throws Failure.
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <string>
+
+#include "comm/core/errors.h"
+#include "comm/core/host_memory.h"
+#include "comm/core/monitor.h"
+#include "comm/core/network.h"
+
+namespace torch_ext::comm {
+
+using Clock = std::chrono::steady_clock;
+using Timeout = std::chrono::milliseconds;
+
+// Called by a waiting thread at every tick.
+using InterruptCheck = bool (*)();
+
+// What a wait belongs to.
+struct Call {
+  uint64_t sequence;  // Zero outside collectives.
+  Timeout timeout;
+};
+
+struct Message {
+  int peer;  // Negative for any.
+  std::unique_ptr<Transfer> transfer;
+};
+
+class Peers {
+ public:
+  // `network` may be null in a group that sends nothing. `ring` is the Monitor's.
+  Peers(Members members, std::shared_ptr<const HostMemory> memory, std::unique_ptr<Network> network,
+        std::unique_ptr<Network> ring, InterruptCheck interrupted);
+
+  const Members& members() const { return members_; }
+  const HostMemory& memory() const { return *memory_; }
+  Desk& desk() const { return memory_->desk(members_.seat()); }
+  Monitor& monitor() { return monitor_; }
+  Network& network() { return *network_; }
+
+  // Waits until a counter on the desk in `seat` reaches `value`.
+  void await(const Call& call, int seat, const Counter& counter, uint64_t value) {
+    if (counter.load(std::memory_order_acquire) < value) await_slowly(call, seat, counter, value);
+  }
+
+  Message send(const Call& call, int peer, int tag, const void* data, size_t bytes);
+  Message receive(const Call& call, int peer, int tag, void* data, size_t bytes);
+
+  // `for_host` says that the peer speaks for its whole host, any of whose ranks may be the late
+  // one.
+  void await(const Call& call, const Message& message, bool for_host = false);
+
+  // Throws if the group is broken, or the call is doomed.
+  void check(const Call& call) {
+    if (broken_.load() || monitor_.dooms(call.sequence)) fail(monitor_.cause());
+  }
+
+  // From any thread: tells the other ranks, and refuses all further work. The first cause stays.
+  void break_group(const std::string& cause);
+  [[noreturn]] void fail(const std::string& cause);
+  [[noreturn]] void fail_on_lost_connection(const Call& call, int peer);
+
+  // Refuses all further work, but lets the other ranks finish theirs.
+  void retire();
+
+ private:
+  void await_slowly(const Call& call, int seat, const Counter& counter, uint64_t value);
+  bool poll(const Counter& counter, uint64_t value);
+  void check_while_waiting(const Call& call);
+  [[noreturn]] void time_out(const Call& call, const std::string& awaited);
+  bool set_broken(const std::string& cause);
+
+  const Members members_;
+  const std::shared_ptr<const HostMemory> memory_;
+  const std::unique_ptr<Network> network_;
+  const InterruptCheck interrupted_;
+  Monitor monitor_;
+  Clock::time_point yield_again_at_{};
+
+  std::mutex mutex_;
+  std::string cause_;
+  std::atomic<bool> broken_{false};
+};
+
+}  // namespace torch_ext::comm
