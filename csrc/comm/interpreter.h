@@ -1,0 +1,26 @@
+// What the backend needs of Python and of the process: signals, the GIL, and notice of a fork.
+#pragma once
+
+namespace torch_ext::comm {
+
+// On the main thread, runs Python's pending signal handlers. If one raises, as Ctrl-C's does, this
+// keeps the exception for rethrow_interrupt, and returns true.
+bool interrupted();
+
+void rethrow_interrupt();
+
+// Releases the GIL, if this thread has it.
+class WithoutGil {
+ public:
+  WithoutGil();
+  WithoutGil(const WithoutGil&) = delete;
+  ~WithoutGil();
+
+ private:
+  void* thread_state_ = nullptr;
+};
+
+// Changes in a forked child. It is much cheaper than getpid.
+int fork_generation();
+
+}  // namespace torch_ext::comm

@@ -1,0 +1,14 @@
+"""The "torch_ext" backend, and its fixed order of reduction for other backends."""
+
+import torch.distributed
+
+from _torch_ext_autoload import register
+
+if torch.distributed.is_available():
+    from torch_ext.distributed.fixed_order import FixedOrderReduceScatter, reduce_scatter
+    from torch_ext.distributed.shared_tensors import empty
+
+__all__ = ["FixedOrderReduceScatter", "empty", "reduce_scatter"]
+
+# Torch has done this already, unless TORCH_DEVICE_BACKEND_AUTOLOAD=0.
+register()
