@@ -1,0 +1,96 @@
+"""Two hosts on one machine: network namespaces, joined by a link that `tc tbf` slows down.
+
+It needs iproute2 and user namespaces, but not root, and leaves the machine's own network alone.
+"""
+
+import ctypes
+import json
+import os
+import shutil
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch_ext.distributed.launch import RankError, join, run_ranks
+
+RANKS_PER_HOST = 2
+GIGABITS = 1
+LINK = "link0"
+
+_NEW_USER, _NEW_NETWORK = 0x10000000, 0x40000000
+_SEARCH_PATH = f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"
+
+
+def why_unavailable() -> str | None:
+    if not all(shutil.which(tool, path=_SEARCH_PATH) for tool in ("ip", "tc")):
+        return "needs ip and tc, from iproute2"
+    try:
+        run_ranks(1, _make_hosts, backend=None)
+    except RankError as error:
+        return f"needs network namespaces with veth and tbf: {str(error).splitlines()[-1]}"
+    return None
+
+
+def run_on_two_hosts(
+    function: Callable[..., Any], *arguments: Any, timeout: float = 120, group_timeout: float = 60
+) -> list[Any]:
+    """As `run_ranks`, with ranks 0 and 1 on one host and ranks 2 and 3 on the other."""
+
+    def rank_main(hosts: list[int]) -> Any:
+        _libc("setns", hosts[int(os.environ["RANK"]) // RANKS_PER_HOST], _NEW_NETWORK)
+        join("torch_ext", group_timeout)
+        return function(*arguments)
+
+    def main() -> list[Any]:
+        size, environment = 2 * RANKS_PER_HOST, {"GLOO_SOCKET_IFNAME": LINK}
+        hosts = _make_hosts()
+        return run_ranks(
+            size, rank_main, hosts, backend=None, timeout=timeout, environment=environment
+        )
+
+    # Namespaces are entered for good, so a child does it.
+    return run_ranks(1, main, backend=None, timeout=timeout + 10)[0]
+
+
+def bytes_sent() -> int:
+    """All that this rank's host has put on the link, the headers of every frame included."""
+    return json.loads(iproute(f"tc -json -statistics qdisc show dev {LINK}"))[0]["bytes"]
+
+
+def iproute(command: str) -> str:
+    """Runs `ip` or `tc` on the caller's host."""
+    done = subprocess.run(
+        command.split(), env={"PATH": _SEARCH_PATH}, capture_output=True, text=True
+    )
+    if done.returncode:
+        raise OSError(f"{command}: {done.stderr.strip()}")
+    return done.stdout
+
+
+def _make_hosts() -> list[int]:
+    """Returns a descriptor of each host's namespace."""
+    user, group = os.geteuid(), os.getegid()
+    _libc("unshare", _NEW_USER)
+    Path("/proc/self/setgroups").write_text("deny")
+    Path("/proc/self/uid_map").write_text(f"0 {user} 1")
+    Path("/proc/self/gid_map").write_text(f"0 {group} 1")
+    hosts = []
+    for _ in range(2):
+        _libc("unshare", _NEW_NETWORK)
+        hosts.append(os.open("/proc/self/ns/net", os.O_RDONLY))
+    first = f"/proc/{os.getpid()}/fd/{hosts[0]}"
+    iproute(f"ip link add name {LINK} type veth peer name {LINK} netns {first}")
+    for number, host in enumerate(hosts, 1):
+        _libc("setns", host, _NEW_NETWORK)
+        iproute("ip link set lo up")
+        iproute(f"ip address add 192.0.2.{number}/24 dev {LINK}")
+        iproute(f"ip link set {LINK} up")
+        iproute(f"tc qdisc add dev {LINK} root tbf rate {GIGABITS}gbit burst 72k latency 50ms")
+    return hosts
+
+
+def _libc(function: str, *arguments: int) -> None:
+    """Python has its own unshare and setns only from 3.12."""
+    if getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments):
+        raise OSError(f"{function}: {os.strerror(ctypes.get_errno())}")
