@@ -5,14 +5,16 @@ It needs iproute2 and user namespaces, but not root, and leaves the machine's ow
 
 import ctypes
 import json
+import multiprocessing
 import os
 import shutil
 import subprocess
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from torch_ext.distributed.launch import RankError, join, run_ranks
+from torch_ext.distributed.launch import join, run_ranks
 
 RANKS_PER_HOST = 2
 GIGABITS = 1
@@ -26,31 +28,15 @@ def why_unavailable() -> str | None:
     if not all(shutil.which(tool, path=_SEARCH_PATH) for tool in ("ip", "tc")):
         return "needs ip and tc, from iproute2"
     try:
-        run_ranks(1, _make_hosts, backend=None)
-    except RankError as error:
-        return f"needs network namespaces with veth and tbf: {str(error).splitlines()[-1]}"
+        _in_child(_make_hosts)
+    except OSError as error:
+        return f"needs network namespaces with veth and tbf: {error}"
     return None
 
 
-def run_on_two_hosts(
-    function: Callable[..., Any], *arguments: Any, timeout: float = 120, group_timeout: float = 60
-) -> list[Any]:
+def run_on_two_hosts(function: Callable[..., Any], *arguments: Any, **options: Any) -> list[Any]:
     """As `run_ranks`, with ranks 0 and 1 on one host and ranks 2 and 3 on the other."""
-
-    def rank_main(hosts: list[int]) -> Any:
-        _libc("setns", hosts[int(os.environ["RANK"]) // RANKS_PER_HOST], _NEW_NETWORK)
-        join("torch_ext", group_timeout)
-        return function(*arguments)
-
-    def main() -> list[Any]:
-        size, environment = 2 * RANKS_PER_HOST, {"GLOO_SOCKET_IFNAME": LINK}
-        hosts = _make_hosts()
-        return run_ranks(
-            size, rank_main, hosts, backend=None, timeout=timeout, environment=environment
-        )
-
-    # Namespaces are entered for good, so a child does it.
-    return run_ranks(1, main, backend=None, timeout=timeout + 10)[0]
+    return _in_child(_run_job, function, *arguments, **options)
 
 
 def bytes_sent() -> int:
@@ -66,6 +52,30 @@ def iproute(command: str) -> str:
     if done.returncode:
         raise OSError(f"{command}: {done.stderr.strip()}")
     return done.stdout
+
+
+def _in_child(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """A user namespace is entered for good, and only by a process with a single thread."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(function, *arguments, **options).result()
+
+
+def _run_job(
+    function: Callable[..., Any],
+    *arguments: Any,
+    backend: str | None = "torch_ext",
+    timeout: float = 120,
+) -> list[Any]:
+    hosts = _make_hosts()
+
+    def main() -> Any:
+        _libc("setns", hosts[int(os.environ["RANK"]) // RANKS_PER_HOST], _NEW_NETWORK)
+        os.environ["GLOO_SOCKET_IFNAME"] = LINK
+        if backend is not None:
+            join(backend, timeout)
+        return function(*arguments)
+
+    return run_ranks(len(hosts) * RANKS_PER_HOST, main, backend=None, timeout=timeout)
 
 
 def _make_hosts() -> list[int]:
