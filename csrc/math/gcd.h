@@ -17,17 +17,18 @@
 
 #include "math/gcd/word.h"
 
+// GCC unrolls these unasked, and would apply a pragma to the enclosing loop as well.
 #if defined(__CUDA_ARCH__) || defined(__clang__)
 #define TORCH_EXT_EACH_PAIR(i) _Pragma("unroll") for (int i = 0; i < kPairs; ++i)
 #elif defined(__CUDACC__)  // On the host side, nvcc and GCC each refuse the other's pragma.
 #define TORCH_EXT_EACH_PAIR(i) for (int i = 0; i < kPairs; ++i)
 #else
-#define TORCH_EXT_EACH_PAIR(i) _Pragma("GCC unroll 16") for (int i = 0; i < kPairs; ++i)
+#define TORCH_EXT_EACH_PAIR(i) for (int i = 0; i < kPairs; ++i)
 #endif
 
 namespace torch_ext {
 
-// Floating-point steps are exact, with or without a fused multiply-add, below 2^kExactBits.
+// Floating-point steps are exact, with or without a fused multiply-add, up to 2^kExactBits.
 template <typename U>
 constexpr int kExactBits = Words<U>::kFractionBits - 1;
 
@@ -44,7 +45,14 @@ TORCH_EXT_INLINE FloatOf<U> rough_reciprocal(FloatOf<U> y) {
   return bit_cast<FloatOf<U>>(kTwiceOne - bit_cast<U>(y));
 }
 
-// Leaves magnitudes below 2^kExactBits<U>.
+template <typename U, int kPairs>
+TORCH_EXT_INLINE bool all_finished(const FloatOf<U> (&x)[kPairs], const FloatOf<U> (&y)[kPairs]) {
+  U all_bits{};
+  TORCH_EXT_EACH_PAIR(i) all_bits |= bit_cast<U>(x[i] * y[i]);
+  return Words<U>::lacks(all_bits, ~typename Words<U>::Word{0} >> 1);
+}
+
+// Leaves magnitudes of at most 2^kExactBits<U>.
 template <typename U, int kPairs>
 TORCH_EXT_INLINE void shrink_as_integers(U (&a)[kPairs], U (&b)[kPairs], U (&found)[kPairs]) {
   using W = Words<U>;
@@ -57,20 +65,16 @@ TORCH_EXT_INLINE void shrink_as_integers(U (&a)[kPairs], U (&b)[kPairs], U (&fou
     const auto is_plain = (small == 0) | (small == large);
     found[i] |= is_plain ? large : U{};
     y[i] = is_plain ? U{} : small;
-    near_y[i] = unsigned_to_float(small);
+    near_y[i] = W::from_unsigned(small);
     // A quotient is out of the signed range only for y = 1, when any x will do.
-    x[i] = is_plain ? U{} : large - W::nearest(unsigned_to_float(large) / near_y[i]) * small;
-    near_x[i] = W::to_float(x[i]);
+    x[i] = is_plain ? U{} : large - W::nearest(W::from_unsigned(large) / near_y[i]) * small;
+    near_x[i] = W::from_signed(x[i]);
   }
-  // The top bit of the exponent: twice a product of integers has it unless one of them is zero.
-  constexpr auto kNonzero = typename W::Word{1} << (W::kBits - 2);
   constexpr auto kBound = typename W::Word{1} << kExactBits<U>;
   U all_bits{};
   TORCH_EXT_EACH_PAIR(i) all_bits |= absolute(x[i]) | y[i];
   while (!is_below(all_bits, kExactBits<U>)) {
-    U unfinished{};
-    TORCH_EXT_EACH_PAIR(i) unfinished |= bit_cast<U>(near_x[i] * (near_y[i] + near_y[i]));
-    if (W::lacks(unfinished, kNonzero)) {
+    if (all_finished<U>(near_x, near_y)) {
       TORCH_EXT_EACH_PAIR(i) {
         found[i] |= absolute(U(x[i] + y[i]));
         a[i] = b[i] = U{};
@@ -80,13 +84,14 @@ TORCH_EXT_INLINE void shrink_as_integers(U (&a)[kPairs], U (&b)[kPairs], U (&fou
     all_bits = U{};
     TORCH_EXT_EACH_PAIR(i) {
       y[i] -= W::nearest(near_y[i] * rough_reciprocal<U>(near_x[i])) * x[i];
-      near_y[i] = W::to_float(y[i]);
+      near_y[i] = W::from_signed(y[i]);
     }
     TORCH_EXT_EACH_PAIR(i) {
       x[i] -= W::nearest(near_x[i] * rough_reciprocal<U>(near_y[i])) * y[i];
-      near_x[i] = W::to_float(x[i]);
-      all_bits |= (x[i] + kBound / 2) | (y[i] + kBound / 2);
+      near_x[i] = W::from_signed(x[i]);
+      all_bits |= (x[i] + kBound) | (y[i] + kBound);
     }
+    all_bits >>= 1;
   }
   TORCH_EXT_EACH_PAIR(i) {
     a[i] = absolute(x[i]);
@@ -94,8 +99,8 @@ TORCH_EXT_INLINE void shrink_as_integers(U (&a)[kPairs], U (&b)[kPairs], U (&fou
   }
 }
 
-// Takes magnitudes below 2^kExactBits<U>. Floats finish every pair; doubles stop where floats can
-// take over.
+// Takes magnitudes of at most 2^kExactBits<U>. Floats finish every pair; doubles stop where floats
+// can take over.
 template <typename U, int kPairs>
 TORCH_EXT_INLINE void shrink_as_floats(U (&a)[kPairs], U (&b)[kPairs], U (&found)[kPairs]) {
   using W = Words<U>;
@@ -104,10 +109,10 @@ TORCH_EXT_INLINE void shrink_as_floats(U (&a)[kPairs], U (&b)[kPairs], U (&found
   using Word = typename W::Word;
   constexpr bool kFinishes = W::kBits == 32;
   // Values are held as multiples of kUnit, which is small enough to keep x times the reciprocal of
-  // zero finite. It also places the exponents so that one of their bits is set in every nonzero
-  // value, and in doubles another from 2^22 units up.
+  // zero finite. In doubles, it also makes kLarge the bit that is set from 2^22 units up.
   constexpr Real kUnit = two_to<Real>(kFinishes ? -40 : -117);
-  constexpr Word kNonzero = Word{1} << (W::kBits - 3), kLarge = Word{32} << W::kFractionBits;
+  constexpr Real kNegligible = kUnit / W::kModulus;
+  constexpr Word kLarge = Word{32} << W::kFractionBits;
   // Adding this rounds any quotient above -1.5 * 2^kExactBits to an integer.
   constexpr Real kRounder = Real(1.75) * W::kIntegral;
   constexpr Real kOrigin = kUnit * W::kIntegral;
@@ -126,22 +131,17 @@ TORCH_EXT_INLINE void shrink_as_floats(U (&a)[kPairs], U (&b)[kPairs], U (&found
     const F second = bit_cast<F>(b[i] | origin) - kOrigin;
     const F large = larger(first, second);
     y[i] = smaller(first, second);
-    const F rounded = large / larger(y[i], splat<F>(kUnit)) + kRounder;
+    const F rounded = large / (y[i] + kNegligible) + kRounder;
     x[i] = multiply_add(kRounder - rounded, y[i], large);
   }
-  for (;;) {
-    U either{}, both{};
-    TORCH_EXT_EACH_PAIR(i) {
-      either |= bit_cast<U>(x[i]) | bit_cast<U>(y[i]);
-      both |= bit_cast<U>(x[i]) & bit_cast<U>(y[i]);
-    }
-    if (W::lacks(both, kNonzero)) break;
-    if (!kFinishes && W::lacks(either, kLarge)) {
-      TORCH_EXT_EACH_PAIR(i) {
-        a[i] = to_word(x[i]);
-        b[i] = to_word(y[i]);
+  while (!all_finished<U>(x, y)) {
+    if constexpr (!kFinishes) {
+      U all_bits{};
+      TORCH_EXT_EACH_PAIR(i) all_bits |= bit_cast<U>(x[i] + y[i]) | bit_cast<U>(x[i] - y[i]);
+      if (W::lacks(all_bits, kLarge)) {
+        TORCH_EXT_EACH_PAIR(i) a[i] = to_word(x[i]), b[i] = to_word(y[i]);
+        return;
       }
-      return;
     }
     TORCH_EXT_EACH_PAIR(i) y[i] = step(y[i], x[i]);
     TORCH_EXT_EACH_PAIR(i) x[i] = step(x[i], y[i]);
@@ -152,7 +152,7 @@ TORCH_EXT_INLINE void shrink_as_floats(U (&a)[kPairs], U (&b)[kPairs], U (&found
   }
 }
 
-// Leaves magnitudes below 2^22, skipping the stages that the group does not need.
+// Leaves magnitudes of at most 2^22, skipping the stages that the group does not need.
 template <typename U, int kPairs>
 TORCH_EXT_INLINE void shrink_for_floats(U (&a)[kPairs], U (&b)[kPairs], U (&found)[kPairs]) {
   const auto all_below = [&](int bits) {
@@ -183,19 +183,20 @@ template <typename U>
 TORCH_EXT_INLINE U exact_quotient(U a, U divisor) {
   using W = Words<U>;
   using F = FloatOf<U>;
-  const F near_divisor = larger(unsigned_to_float(divisor), splat<F>(1));
-  const U estimate = W::nearest(unsigned_to_float(a) / near_divisor);
+  const F near_divisor = larger(W::from_unsigned(divisor), splat<F>(1));
+  const U estimate = W::nearest(W::from_unsigned(a) / near_divisor);
   if (is_below(a, kExactBits<U>)) return estimate;
-  const U correction = W::nearest(W::to_float(a - estimate * divisor) / near_divisor);
+  const U correction = W::nearest(W::from_signed(a - estimate * divisor) / near_divisor);
   return divisor == 1 ? a : estimate + correction;
 }
 
 // The lcm of two magnitudes, from their gcd. Sets bits of `wrapped` where it does not fit U.
 template <typename U>
 TORCH_EXT_INLINE U lcm_of(U a, U b, U gcd, U& wrapped) {
-  constexpr auto kHalfModulus = Words<U>::kModulus / 2;
+  using W = Words<U>;
+  constexpr auto kHalfModulus = W::kModulus / 2;
   const U factor = exact_quotient(a, gcd), product = factor * b;
-  const auto lost = unsigned_to_float(factor) * unsigned_to_float(b) - unsigned_to_float(product);
+  const auto lost = W::from_unsigned(factor) * W::from_unsigned(b) - W::from_unsigned(product);
   wrapped |= lost > kHalfModulus ? ~U{} : U{};
   return product;
 }

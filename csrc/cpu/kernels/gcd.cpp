@@ -25,70 +25,115 @@ constexpr int64_t kElementsPerThread = 3072;
 
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+// Moves inwards the dimensions along which some operand stays within a cache line, so that a tile
+// uses all of each line that it touches.
+Layout<kRoles> ordered_for_tiles(Layout<kRoles> layout) {
+  constexpr int64_t kLineElements = 16;
+  const auto least_stride = [&](const Dim& dim) {
+    int64_t least = kLineElements;
+    for (int role = 0; role < kRoles; ++role) {
+      if (dim.stride[role] != 0 && layout.dim[0].stride[role] != 0) {
+        least = std::min(least, dim.stride[role]);
+      }
+    }
+    return least;
+  };
+  for (int i = 2; i < layout.dims; ++i) {
+    for (int j = i; j > 1 && least_stride(layout.dim[j]) < least_stride(layout.dim[j - 1]); --j) {
+      std::swap(layout.dim[j], layout.dim[j - 1]);
+    }
+  }
+  return layout;
+}
+
 class Tiling {
  public:
-  explicit Tiling(const GcdPlan& plan) : plan_(plan) {
-    const auto& layout = plan.layout;
-    const Dim* next = layout.dim + 1;
-    const Dim* const end = layout.dim + layout.dims;
-    columns_ = layout.dim[0];
+  explicit Tiling(const GcdPlan& plan) : plan_(plan), layout_(ordered_for_tiles(plan.layout)) {
+    const Dim* next = layout_.dim + 1;
+    const Dim* const end = layout_.dim + layout_.dims;
+    columns_ = layout_.dim[0];
     for (int role = 0; role < kRoles; ++role) dense_rows_[role] = columns_.stride[role] == 1;
     // Two short dimensions would make a tiny tile.
-    if (layout.dims > 2 && columns_.size * next->size <= kFoldedColumns) {
-      for (int role = 0; role < kRoles; ++role) {
-        for (int i = 0; i < columns_.size; ++i) offset_[role][i] = i * columns_.stride[role];
-      }
-      while (next + 1 < end && columns_.size * next->size <= kFoldedColumns) fold(*next++);
-    }
-    const Dim* const transposed = is_folded_ ? nullptr : find_transposed(next, end);
-    const Dim* const rows = transposed ? transposed : next;
-    if (rows != end) rows_ = *rows;
+    while (next + 1 < end && columns_.size * next->size <= kFoldedColumns) fold(*next++);
+    if (next != end) rows_ = *next++;
+    first_outer_ = static_cast<int>(next - layout_.dim);
 
-    const int64_t least_height = transposed ? std::min(kTransposedRows, rows_.size) : 1;
+    int64_t least_height = 1;
+    for (int role = 0; role < kRoles && !is_folded_; ++role) {
+      if (0 < rows_.stride[role] && rows_.stride[role] < columns_.stride[role]) {
+        least_height = std::min(kTransposedRows, rows_.size);
+      }
+    }
     width_ = std::min(columns_.size, kTileElements / least_height);
     height_ = std::min(rows_.size, kTileElements / width_);
     across_ = divide_up(columns_.size, width_);
     down_ = divide_up(rows_.size, height_);
-    for (; next != end; ++next) {
-      if (next != rows) matrices_.add(*next);
-    }
   }
 
-  int64_t tiles() const { return across_ * down_ * matrices_.count(); }
+  int64_t tiles() const { return across_ * down_ * layout_.count(first_outer_); }
 
-  // Returns whether every result is within the plan's limit.
-  bool compute(int64_t tile) const {
-    const int64_t column = tile % across_ * width_, row = tile / across_ % down_ * height_;
-    const int64_t width = std::min(width_, columns_.size - column);
-    const int64_t height = std::min(height_, rows_.size - row);
-    int64_t offset[kRoles];
-    matrices_.locate(tile / across_ / down_, 0, offset);
-
-    alignas(64) char buffer[kRoles][kTileElements * sizeof(uint64_t)];
-    char *corner[kRoles] = {}, *run[kRoles] = {};
-    for (int role = 0; role < kRoles; ++role) {
-      const auto [data, dtype] = plan_.operand[role];
-      if (data == nullptr) continue;
-      offset[role] += row * rows_.stride[role] + column * columns_.stride[role];
-      corner[role] = static_cast<char*>(data) + offset[role] * size_of(dtype);
-      const bool is_run = dense_rows_[role] && (height == 1 || rows_.stride[role] == width);
-      run[role] = is_run ? corner[role] : buffer[role];
+  // Returns whether every result in these tiles is within the plan's limit.
+  bool compute(int64_t first, int64_t end) const {
+    for (Tile next = tile_at(first); first < end;) {
+      const Tile tile = next;
+      Prefetcher prefetcher(tile.height * tile.width);
+      if (++first < end) {
+        next = tile_at(first);
+        for (int role = 0; role < kRoles; ++role) {
+          if (next.corner[role] == nullptr || (is_folded_ && !dense_rows_[role])) continue;
+          prefetcher.add(matrix_of(next, role), next.height, next.width);
+        }
+      }
+      if (!compute(tile, prefetcher)) return false;
     }
-    for (const int role : {GcdPlan::kA, GcdPlan::kB}) {
-      if (run[role] != corner[role]) stage(role, corner[role], run[role], height, width);
-    }
-    if (!gcd_run(plan_, run, height * width)) return false;
-    constexpr int kOutput = GcdPlan::kOutput;
-    if (run[kOutput] != corner[kOutput])
-      stage(kOutput, corner[kOutput], run[kOutput], height, width);
     return true;
   }
 
  private:
+  struct Tile {
+    int64_t height, width;
+    char* corner[kRoles];  // Null for a constant.
+  };
+
+  Tile tile_at(int64_t index) const {
+    const int64_t column = index % across_ * width_, row = index / across_ % down_ * height_;
+    Tile tile{std::min(height_, rows_.size - row), std::min(width_, columns_.size - column), {}};
+    int64_t offset[kRoles];
+    layout_.locate(index / across_ / down_, first_outer_, offset);
+    for (int role = 0; role < kRoles; ++role) {
+      const auto [data, dtype] = plan_.operand[role];
+      offset[role] += row * rows_.stride[role] + column * columns_.stride[role];
+      if (data) tile.corner[role] = static_cast<char*>(data) + offset[role] * size_of(dtype);
+    }
+    return tile;
+  }
+
+  Matrix matrix_of(const Tile& tile, int role) const {
+    return {tile.corner[role], plan_.operand[role].dtype, rows_.stride[role],
+            columns_.stride[role]};
+  }
+
+  bool compute(const Tile& tile, Prefetcher& next) const {
+    alignas(64) char buffer[kRoles][kTileElements * sizeof(uint64_t)];
+    char* run[kRoles];
+    for (int role = 0; role < kRoles; ++role) {
+      const bool is_run =
+          dense_rows_[role] && (tile.height == 1 || rows_.stride[role] == tile.width);
+      run[role] = is_run || tile.corner[role] == nullptr ? tile.corner[role] : buffer[role];
+    }
+    stage(tile, GcdPlan::kA, run[GcdPlan::kA]);
+    stage(tile, GcdPlan::kB, run[GcdPlan::kB]);
+    if (!gcd_run(plan_, run, tile.height * tile.width, next)) return false;
+    stage(tile, GcdPlan::kOutput, run[GcdPlan::kOutput]);
+    return true;
+  }
+
   // Makes a dimension part of the columns, which are then found through a table.
   void fold(const Dim& dim) {
     for (int role = 0; role < kRoles; ++role) {
       int64_t* offset = offset_[role];
+      for (int64_t i = 0; i < columns_.size && !is_folded_; ++i)
+        offset[i] = i * columns_.stride[role];
       for (int64_t i = columns_.size; i < columns_.size * dim.size; ++i) {
         offset[i] = offset[i - columns_.size] + dim.stride[role];
       }
@@ -98,34 +143,20 @@ class Tiling {
     is_folded_ = true;
   }
 
-  // The dimension along which an input's elements lie closest, if that is not the columns.
-  const Dim* find_transposed(const Dim* first, const Dim* end) const {
-    for (const int role : {GcdPlan::kA, GcdPlan::kB}) {
-      const Dim* closest = &columns_;
-      for (const Dim* dim = first; dim != end; ++dim) {
-        const bool fills_a_tile = dim == first || dim->size * columns_.size > kFoldedColumns;
-        if (fills_a_tile && 0 < dim->stride[role] && dim->stride[role] < closest->stride[role]) {
-          closest = dim;
-        }
-      }
-      if (closest != &columns_) return closest;
-    }
-    return nullptr;
-  }
-
   // Copies a tile of an input to its run, or the output's run to its tile.
-  void stage(int role, char* corner, char* run, int64_t height, int64_t width) const {
-    const DType dtype = plan_.operand[role].dtype;
+  void stage(const Tile& tile, int role, char* run) const {
+    if (run == tile.corner[role]) return;
+    const Matrix matrix = matrix_of(tile, role);
     const bool is_output = role == GcdPlan::kOutput;
-    if (!is_folded_) {
-      const Matrix tile{corner, dtype, rows_.stride[role], columns_.stride[role]};
-      const Matrix packed{run, dtype, width, 1};
-      return copy_matrix(is_output ? tile : packed, is_output ? packed : tile, height, width);
+    const int64_t height = tile.height, width = tile.width;
+    if (!is_folded_ || dense_rows_[role]) {
+      const Matrix packed{run, matrix.dtype, width, 1};
+      return copy_matrix(is_output ? matrix : packed, is_output ? packed : matrix, height, width);
     }
-    with_integer_type(dtype, [=, offset = offset_[role], stride = rows_.stride[role]](auto tag) {
+    with_integer_type(matrix.dtype, [=, offset = offset_[role]](auto tag) {
       using T = std::make_unsigned_t<typename decltype(tag)::type>;
       for (int64_t row = 0; row < height; ++row) {
-        T* spread = reinterpret_cast<T*>(corner) + row * stride;
+        T* spread = static_cast<T*>(matrix.data) + row * matrix.row_stride;
         T* packed = reinterpret_cast<T*>(run) + row * width;
         if (is_output) {
           for (int64_t i = 0; i < width; ++i) store(spread + offset[i], load<T>(packed + i));
@@ -137,8 +168,9 @@ class Tiling {
   }
 
   const GcdPlan& plan_;
+  const Layout<kRoles> layout_;
   Dim columns_, rows_{1, {}};
-  Layout<kRoles> matrices_;
+  int first_outer_;         // The first dimension of layout_ beyond the rows.
   int64_t width_, height_;  // Of a whole tile.
   int64_t across_, down_;   // Tiles in a matrix.
   bool dense_rows_[kRoles];
@@ -154,9 +186,7 @@ bool gcd(const GcdPlan& plan) {
   const int threads = threads_for(plan.layout.count(), kElementsPerThread);
   std::atomic<bool> fits{true};
   run_on_threads(threads, [&](int thread) {
-    for (int64_t tile = tiles * thread / threads; tile < tiles * (thread + 1) / threads; ++tile) {
-      if (!tiling.compute(tile)) return fits.store(false);
-    }
+    if (!tiling.compute(tiles * thread / threads, tiles * (thread + 1) / threads)) fits = false;
   });
   return fits;
 }

@@ -12,12 +12,9 @@
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 namespace {
 
-// Pairs of registers in flight: enough to hide the latency of a step, if there is room for them.
-#if defined(__AVX512F__) || defined(__aarch64__)
+// Pairs of registers in flight. Hiding the latency of a step is worth some spills, where there are
+// only 16 registers.
 constexpr int kPairs = 8;
-#else
-constexpr int kPairs = 6;
-#endif
 
 template <typename Word>
 constexpr int kLanes = kLanesOf<Vector<Word>>;
@@ -28,31 +25,6 @@ static_assert(kGcdChunk % kGroup<uint32_t> == 0);
 template <typename Word>
 struct alignas(64) Buffers {
   Word a[kGcdChunk], b[kGcdChunk], result[kGcdChunk];
-};
-
-// Requests the next chunk's memory, a little with each group, so that it arrives during the
-// arithmetic instead of after it.
-class Prefetcher {
- public:
-  Prefetcher(const GcdPlan& plan, char* const (&data)[GcdPlan::kRoles], int64_t first) {
-    for (int role = 0; role < GcdPlan::kRoles; ++role) {
-      size_[role] = data[role] ? size_of(plan.operand[role].dtype) : 0;
-      start_[role] = reinterpret_cast<uintptr_t>(data[role]) + first * size_[role];
-    }
-  }
-
-  TORCH_EXT_INLINE void request(int first, int count) const {
-    TORCH_EXT_UNROLL
-    for (int role = 0; role < GcdPlan::kRoles; ++role) {
-      for (int byte = first * size_[role]; byte < (first + count) * size_[role]; byte += 64) {
-        __builtin_prefetch(reinterpret_cast<const void*>(start_[role] + byte), 0, 2);
-      }
-    }
-  }
-
- private:
-  uintptr_t start_[GcdPlan::kRoles];
-  int size_[GcdPlan::kRoles];
 };
 
 // Writes the low bits of each magnitude, then zeros up to `padded`. Returns their OR, in full.
@@ -102,9 +74,9 @@ TORCH_EXT_INLINE void load_group(Vector<Word> (&to)[kPairs], const Word* from) {
 }
 
 template <bool kSmall>
-void gcd_of_words(Buffers<uint32_t>& words, int count, const Prefetcher* next) {
+void gcd_of_words(Buffers<uint32_t>& words, int count, Prefetcher* next) {
   for (int first = 0; first < count; first += kGroup<uint32_t>) {
-    if (next != nullptr) next->request(first, kGroup<uint32_t>);
+    if (next != nullptr) next->advance(kGroup<uint32_t>);
     Vector<uint32_t> a[kPairs], b[kPairs], found[kPairs] = {};
     load_group(a, words.a + first);
     load_group(b, words.b + first);
@@ -114,10 +86,9 @@ void gcd_of_words(Buffers<uint32_t>& words, int count, const Prefetcher* next) {
   }
 }
 
-void gcd_of_words(Buffers<uint64_t>& words, Buffers<uint32_t>& small, int count,
-                  const Prefetcher& next) {
+void gcd_of_words(Buffers<uint64_t>& words, Buffers<uint32_t>& small, int count, Prefetcher& next) {
   for (int first = 0; first < count; first += kGroup<uint64_t>) {
-    next.request(first, kGroup<uint64_t>);
+    next.advance(kGroup<uint64_t>);
     Vector<uint64_t> a[kPairs], b[kPairs], found[kPairs] = {};
     load_group(a, words.a + first);
     load_group(b, words.b + first);
@@ -154,7 +125,8 @@ void gcd_to_factor(Buffers<uint32_t>& words, int count) {
 
 }  // namespace
 
-bool gcd_run(const GcdPlan& plan, char* const (&data)[GcdPlan::kRoles], int64_t total) {
+bool gcd_run(const GcdPlan& plan, char* const (&data)[GcdPlan::kRoles], int64_t total,
+             Prefetcher& next) {
   Buffers<uint32_t> narrow;
   Buffers<uint64_t> wide;
   // The OR of the last chunk's magnitudes, and so a good guess at the width of the next.
@@ -171,7 +143,6 @@ bool gcd_run(const GcdPlan& plan, char* const (&data)[GcdPlan::kRoles], int64_t 
     const auto write = [&](const auto& words) {
       fits &= write_results(plan, data[GcdPlan::kOutput], first, words.result, count);
     };
-    const Prefetcher next(plan, data, first + kGcdChunk);
 
     if (all_bits <= UINT32_MAX) read(narrow);
     if (all_bits > UINT32_MAX) {

@@ -1,6 +1,7 @@
 // gcd and lcm of a run: elements that are consecutive in every operand.
 #pragma once
 
+#include "cpu/kernels/gcd_prefetcher.h"
 #include "ops/gcd_plan.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
@@ -9,6 +10,7 @@ namespace torch_ext::cpu::TORCH_EXT_ISA {
 constexpr int64_t kGcdChunk = 768;
 
 // `data` holds the plan's dtypes, by role. Returns whether every result is within the plan's limit.
-bool gcd_run(const GcdPlan& plan, char* const (&data)[GcdPlan::kRoles], int64_t count);
+bool gcd_run(const GcdPlan& plan, char* const (&data)[GcdPlan::kRoles], int64_t count,
+             Prefetcher& next);
 
 }  // namespace torch_ext::cpu::TORCH_EXT_ISA

@@ -14,17 +14,21 @@ struct Words<U, std::void_t<cpu::TORCH_EXT_ISA::ElementOf<U>>>
   using Signed = cpu::TORCH_EXT_ISA::Vector<std::make_signed_t<Word>>;
   using Float = cpu::TORCH_EXT_ISA::Vector<typename Format::Real>;
 
+  template <typename Integers>
   static TORCH_EXT_INLINE Float to_float(U x) {
 #if defined(__x86_64__) && !defined(__AVX512DQ__)
     if constexpr (Format::kBits == 64) {
       // No instruction does this, so each half goes into the fraction of a power of two.
-      const U high = (x >> 32) ^ (bit_cast<Word>(0x1p84) | Word{1} << 31);
+      constexpr Word kBias = std::is_same_v<Integers, Signed> ? Word{1} << 63 : 0;
+      const U high = (x >> 32) ^ (bit_cast<Word>(0x1p84) | kBias >> 32);
       const U low = (x & UINT32_MAX) | bit_cast<Word>(0x1p52);
-      return (bit_cast<Float>(high) - (0x1p84 + 0x1p63 + 0x1p52)) + bit_cast<Float>(low);
+      return (bit_cast<Float>(high) - (0x1p84 + kBias + 0x1p52)) + bit_cast<Float>(low);
     }
 #endif
-    return __builtin_convertvector(bit_cast<Signed>(x), Float);
+    return __builtin_convertvector(bit_cast<Integers>(x), Float);
   }
+  static TORCH_EXT_INLINE Float from_signed(U x) { return to_float<Signed>(x); }
+  static TORCH_EXT_INLINE Float from_unsigned(U x) { return to_float<U>(x); }
 
   static TORCH_EXT_INLINE U nearest(Float x) {
 #if defined(__x86_64__)

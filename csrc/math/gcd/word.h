@@ -46,8 +46,8 @@ struct Words : WordFormat<U> {
   using Signed = std::make_signed_t<U>;
   using Float = typename WordFormat<U>::Real;
 
-  // Reads x as signed.
-  static TORCH_EXT_INLINE Float to_float(U x) { return static_cast<Float>(Signed(x)); }
+  static TORCH_EXT_INLINE Float from_signed(U x) { return static_cast<Float>(Signed(x)); }
+  static TORCH_EXT_INLINE Float from_unsigned(U x) { return static_cast<Float>(x); }
 
   // Outside the signed range, it may wrap, saturate or give the most negative value.
   static TORCH_EXT_INLINE U nearest(Float x) { return nearest_by_halves<U, WordFormat<U>>(x); }
@@ -63,13 +63,6 @@ using FloatOf = typename Words<U>::Float;
 template <typename U>
 TORCH_EXT_INLINE U absolute(U x) {
   return bit_cast<typename Words<U>::Signed>(x) < 0 ? U{} - x : x;
-}
-
-template <typename U>
-TORCH_EXT_INLINE FloatOf<U> unsigned_to_float(U x) {
-  constexpr auto kModulus = Words<U>::kModulus;
-  const FloatOf<U> as_signed = Words<U>::to_float(x);
-  return as_signed < 0 ? as_signed + kModulus : as_signed;
 }
 
 }  // namespace torch_ext
