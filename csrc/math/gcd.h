@@ -20,8 +20,6 @@
 // GCC unrolls these unasked, and would apply a pragma to the enclosing loop as well.
 #if defined(__CUDA_ARCH__) || defined(__clang__)
 #define TORCH_EXT_EACH_PAIR(i) _Pragma("unroll") for (int i = 0; i < kPairs; ++i)
-#elif defined(__CUDACC__)  // On the host side, nvcc and GCC each refuse the other's pragma.
-#define TORCH_EXT_EACH_PAIR(i) for (int i = 0; i < kPairs; ++i)
 #else
 #define TORCH_EXT_EACH_PAIR(i) for (int i = 0; i < kPairs; ++i)
 #endif
@@ -57,23 +55,34 @@ template <typename U, int kPairs>
 TORCH_EXT_INLINE void shrink_as_integers(U (&a)[kPairs], U (&b)[kPairs], U (&found)[kPairs]) {
   using W = Words<U>;
   using F = FloatOf<U>;
+  // Short loops keep independent instructions close, where a processor's scheduler sees them.
   U x[kPairs], y[kPairs];  // Signed, once each has had its first step.
-  F near_x[kPairs], near_y[kPairs];
+  F near_x[kPairs], near_y[kPairs], quotient[kPairs];
   TORCH_EXT_EACH_PAIR(i) {
     const U large = a[i] > b[i] ? a[i] : b[i], small = a[i] ^ b[i] ^ large;
     // Only these pairs can have a gcd that is too large to be signed.
     const auto is_plain = (small == 0) | (small == large);
     found[i] |= is_plain ? large : U{};
+    x[i] = is_plain ? U{} : large;
     y[i] = is_plain ? U{} : small;
-    near_y[i] = W::from_unsigned(small);
-    // A quotient is out of the signed range only for y = 1, when any x will do.
-    x[i] = is_plain ? U{} : large - W::nearest(W::from_unsigned(large) / near_y[i]) * small;
-    near_x[i] = W::from_signed(x[i]);
   }
-  constexpr auto kBound = typename W::Word{1} << kExactBits<U>;
+  TORCH_EXT_EACH_PAIR(i) {
+    near_y[i] = W::from_unsigned(y[i]);
+    // A quotient is out of the signed range only for y <= 1, when any will do.
+    quotient[i] = W::from_unsigned(x[i]) / near_y[i];
+  }
   U all_bits{};
-  TORCH_EXT_EACH_PAIR(i) all_bits |= absolute(x[i]) | y[i];
-  while (!is_below(all_bits, kExactBits<U>)) {
+  TORCH_EXT_EACH_PAIR(i) {
+    x[i] -= W::nearest(quotient[i]) * y[i];
+    a[i] = absolute(x[i]);
+    b[i] = y[i];
+    all_bits |= a[i] | b[i];
+  }
+  if (is_below(all_bits, kExactBits<U>)) return;
+
+  constexpr auto kBound = typename W::Word{1} << kExactBits<U>;
+  TORCH_EXT_EACH_PAIR(i) near_x[i] = W::from_signed(x[i]);
+  do {
     if (all_finished<U>(near_x, near_y)) {
       TORCH_EXT_EACH_PAIR(i) {
         found[i] |= absolute(U(x[i] + y[i]));
@@ -81,18 +90,16 @@ TORCH_EXT_INLINE void shrink_as_integers(U (&a)[kPairs], U (&b)[kPairs], U (&fou
       }
       return;
     }
+    U q[kPairs];
+    TORCH_EXT_EACH_PAIR(i) q[i] = W::nearest(near_y[i] * rough_reciprocal<U>(near_x[i]));
+    TORCH_EXT_EACH_PAIR(i) y[i] -= q[i] * x[i];
+    TORCH_EXT_EACH_PAIR(i) near_y[i] = W::from_signed(y[i]);
+    TORCH_EXT_EACH_PAIR(i) q[i] = W::nearest(near_x[i] * rough_reciprocal<U>(near_y[i]));
+    TORCH_EXT_EACH_PAIR(i) x[i] -= q[i] * y[i];
+    TORCH_EXT_EACH_PAIR(i) near_x[i] = W::from_signed(x[i]);
     all_bits = U{};
-    TORCH_EXT_EACH_PAIR(i) {
-      y[i] -= W::nearest(near_y[i] * rough_reciprocal<U>(near_x[i])) * x[i];
-      near_y[i] = W::from_signed(y[i]);
-    }
-    TORCH_EXT_EACH_PAIR(i) {
-      x[i] -= W::nearest(near_x[i] * rough_reciprocal<U>(near_y[i])) * y[i];
-      near_x[i] = W::from_signed(x[i]);
-      all_bits |= (x[i] + kBound) | (y[i] + kBound);
-    }
-    all_bits >>= 1;
-  }
+    TORCH_EXT_EACH_PAIR(i) all_bits |= (x[i] + kBound) | (y[i] + kBound);
+  } while (!is_below(all_bits, kExactBits<U> + 1));
   TORCH_EXT_EACH_PAIR(i) {
     a[i] = absolute(x[i]);
     b[i] = absolute(y[i]);

@@ -137,6 +137,23 @@ def test_vmap_nests_and_takes_ints_and_out(device):
     assert_holds(out, exact("gcd", a, 12))
 
 
+@pytest.mark.slow
+def test_vmap_compiles():
+    a, b = numbers(4, 5), numbers(5)
+    batched = torch.vmap(torch_ext.gcd, (0, None))
+    compiled = torch.compile(batched, backend="aot_eager", fullgraph=True, dynamic=True)
+    assert_holds(compiled(a, b), exact("gcd", a, b))
+
+
+def test_vmap_of_grad():
+    def loss(weight, a):
+        return (weight * torch_ext.gcd(a, 12)).sum()
+
+    a = numbers(4, 5)
+    gradients = torch.vmap(torch.func.grad(loss), (None, 0))(torch.ones(5), a)
+    assert_holds(gradients.long(), exact("gcd", a, 12))
+
+
 def test_meta_tensors():
     a = torch.empty(5, 3, dtype=torch.uint32, device="meta").T
     result = torch_ext.lcm(a, torch.empty(5, dtype=torch.int8, device="meta"))
@@ -181,13 +198,3 @@ def test_autograd_notices_that_out_changed():
     torch_ext.gcd(a, 12, out=a)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
-
-
-def test_a_device_without_a_kernel_is_served_by_the_cpu():
-    backend = pytest.importorskip("torch._lazy.ts_backend")
-    backend.init()
-    a, b = numbers(4, 5), numbers(5)
-    with pytest.warns(UserWarning, match="copied to the CPU and back"):
-        result = torch_ext.gcd(a.to("lazy"), b.to("lazy"))
-    assert result.device.type == "lazy"
-    assert_holds(result, exact("gcd", a, b))

@@ -168,6 +168,15 @@ def test_a_python_int_on_either_side(dtype, device):
     assert_exact("lcm", 6, tensor([0, 4, 9], dtype, device))
 
 
+@pytest.mark.parametrize("bits", [20, 32, 64])
+def test_an_operand_of_zeros_or_ones(bits, device):
+    a = random_tensor(np.random.default_rng(6), 2000, torch.uint64, bits, device)
+    for name, value in itertools.product(["gcd", "lcm"], [0, 1]):
+        b = tensor([value] * 2000, torch.uint8, device)
+        assert_exact(name, a, b)
+        assert_exact(name, b, a)
+
+
 def test_every_pair_of_dtypes(device):
     generator = np.random.default_rng(5)
     for first, second in itertools.product([torch.bool, *INTEGERS], INTEGERS):

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ext._extension import build_info, left_out
+from torch_ext._extension import build_info
+from torch_ext.ops.batching import register_vmap
 from torch_ext.ops.dispatch import caller
 
 _NUMBERS = (int, torch.SymInt, Number)
@@ -63,17 +64,10 @@ def _as_operand(name: str, value: Any) -> Any:
 
 def _entry(name: str) -> Callable[..., Tensor]:
     """Returns a function of (a, b, dtype, out) that calls the overload which fits them."""
-    if "gcd" not in build_info.families:
-
-        def refuse(*arguments: Any) -> Tensor:
-            raise left_out("gcd", name)
-
-        return refuse
-
     # Indexed by 2 * (a is a number) + (b is a number).
     overloads = ("", "Tensor_Scalar", "Scalar_Tensor", "Scalar")
-    returning = tuple(caller(name, overload) for overload in overloads)
-    writing = tuple(caller(name, f"{overload}_out".lstrip("_")) for overload in overloads)
+    returning = tuple(caller("gcd", name, overload) for overload in overloads)
+    writing = tuple(caller("gcd", name, f"{overload}_out".lstrip("_")) for overload in overloads)
 
     def call(a: Any, b: Any, dtype: torch.dtype | None, out: Tensor | None) -> Tensor:
         index = 0
@@ -85,9 +79,10 @@ def _entry(name: str) -> Callable[..., Tensor]:
             index += 1 if isinstance(b, _NUMBERS) else 0
         return returning[index](a, b, dtype) if out is None else writing[index](a, b, dtype, out)
 
-    packet = getattr(torch.ops.torch_ext, name)
-    torch.library.register_vmap(packet.default, partial(_batch_tensors, returning[0]))
-    torch.library.register_vmap(packet.Tensor_Scalar, partial(_batch_with_number, returning[1]))
+    if "gcd" in build_info.families:
+        packet = getattr(torch.ops.torch_ext, name)
+        register_vmap(packet.default, partial(_batch_tensors, returning[0]))
+        register_vmap(packet.Tensor_Scalar, partial(_batch_with_number, returning[1]))
     return call
 
 

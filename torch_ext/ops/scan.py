@@ -1,13 +1,12 @@
 """Prefix scans. `cumsum` describes the arguments that they share."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_ext._extension import build_info, require
+from torch_ext._extension import build_info
 from torch_ext.ops import scan_vmap
 from torch_ext.ops.dispatch import caller
 
@@ -135,14 +134,7 @@ def _axis(dim: Any) -> Any:
     return dim.item()
 
 
-def _refuse(name: str, *arguments: Any) -> None:
-    require("scan", name)
-
-
-def _caller(name: str, overload: str = "") -> Callable[..., Any]:
-    return caller(name, overload) if "scan" in build_info.families else partial(_refuse, name)
-
-
+_caller = partial(caller, "scan")
 _cumsum, _cumsum_out = _caller("cumsum"), _caller("cumsum", "out")
 _cumprod, _cumprod_out = _caller("cumprod"), _caller("cumprod", "out")
 _logcumsumexp, _logcumsumexp_out = _caller("logcumsumexp"), _caller("logcumsumexp", "out")

@@ -21,6 +21,8 @@ constexpr int64_t kTileElements = 4 * kGcdChunk;
 // Where an input is transposed, a tile takes whole cache lines of it and of the others.
 constexpr int64_t kTransposedRows = 32;
 constexpr int64_t kFoldedColumns = 512;
+// Fewer elements are likely to be in cache, where prefetching only costs.
+constexpr int64_t kUncachedElements = 1 << 19;
 constexpr int64_t kElementsPerThread = 3072;
 
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -74,11 +76,12 @@ class Tiling {
 
   // Returns whether every result in these tiles is within the plan's limit.
   bool compute(int64_t first, int64_t end) const {
+    const bool prefetches = layout_.count() >= kUncachedElements;
     for (Tile next = tile_at(first); first < end;) {
       const Tile tile = next;
       Prefetcher prefetcher(tile.height * tile.width);
-      if (++first < end) {
-        next = tile_at(first);
+      if (++first < end) next = tile_at(first);
+      if (first < end && prefetches) {
         for (int role = 0; role < kRoles; ++role) {
           if (next.corner[role] == nullptr || (is_folded_ && !dense_rows_[role])) continue;
           prefetcher.add(matrix_of(next, role), next.height, next.width);

@@ -123,54 +123,92 @@ void gcd_to_factor(Buffers<uint32_t>& words, int count) {
   }
 }
 
+class Run {
+ public:
+  Run(const GcdPlan& plan, char* const (&data)[GcdPlan::kRoles], Prefetcher& next)
+      : plan_(plan), data_(data), next_(next) {}
+
+  // Returns whether every result is within the plan's limit.
+  bool compute_chunk(int64_t first, int count) {
+    first_ = first;
+    count_ = count;
+    padded_ = (count + kGroup<uint32_t> - 1) / kGroup<uint32_t> * kGroup<uint32_t>;
+    // The last chunk's width is a good guess at this one's.
+    if (all_bits() <= UINT32_MAX) {
+      read(narrow_);
+      if (all_bits() <= UINT32_MAX) return has_zeros() ? write_plain(narrow_) : compute_narrow();
+    }
+    read(wide_);
+    return has_zeros() ? write_plain(wide_) : compute_wide();
+  }
+
+ private:
+  uint64_t all_bits() const { return a_bits_ | b_bits_; }
+
+  template <typename Word>
+  void read(Buffers<Word>& words) {
+    a_bits_ =
+        read_magnitudes(words.a, plan_, GcdPlan::kA, data_[GcdPlan::kA], first_, count_, padded_);
+    b_bits_ =
+        read_magnitudes(words.b, plan_, GcdPlan::kB, data_[GcdPlan::kB], first_, count_, padded_);
+  }
+
+  template <typename Word>
+  bool write(const Word* results) const {
+    return write_results(plan_, data_[GcdPlan::kOutput], first_, results, count_);
+  }
+
+  // An operand of zeros, which is how a running gcd starts, needs no arithmetic.
+  bool has_zeros() const { return a_bits_ == 0 || b_bits_ == 0; }
+
+  template <typename Word>
+  bool write_plain(const Buffers<Word>& words) const {
+    return write((a_bits_ == 0) == plan_.lcm ? words.a : words.b);
+  }
+
+  bool compute_narrow() {
+    if (is_below(all_bits(), kExactBits<uint32_t>)) {
+      gcd_of_words<true>(narrow_, padded_, &next_);
+    } else {
+      gcd_of_words<false>(narrow_, padded_, &next_);
+    }
+    if (!plan_.lcm) return write(narrow_.result);
+    gcd_to_factor(narrow_, count_);
+    return all_bits() <= UINT16_MAX ? write_products(narrow_) : write_products(wide_);
+  }
+
+  template <typename Word>
+  bool write_products(Buffers<Word>& words) {
+    for (int i = 0, count = count_; i < count; ++i)
+      words.result[i] = Word{narrow_.result[i]} * narrow_.b[i];
+    return write(words.result);
+  }
+
+  bool compute_wide() {
+    gcd_of_words(wide_, narrow_, padded_, next_);
+    return (!plan_.lcm || gcd_to_lcm(wide_, count_)) && write(wide_.result);
+  }
+
+  Buffers<uint32_t> narrow_;
+  Buffers<uint64_t> wide_;
+  const GcdPlan& plan_;
+  char* const* data_;
+  Prefetcher& next_;
+  int64_t first_ = 0;
+  int count_ = 0, padded_ = 0;
+  uint64_t a_bits_ = 0, b_bits_ = 0;  // The OR of each operand's magnitudes in the chunk.
+};
+
 }  // namespace
 
-bool gcd_run(const GcdPlan& plan, char* const (&data)[GcdPlan::kRoles], int64_t total,
+bool gcd_run(const GcdPlan& plan, char* const (&data)[GcdPlan::kRoles], int64_t count,
              Prefetcher& next) {
-  Buffers<uint32_t> narrow;
-  Buffers<uint64_t> wide;
-  // The OR of the last chunk's magnitudes, and so a good guess at the width of the next.
-  uint64_t all_bits = 0;
-  bool fits = true;
-  for (int64_t first = 0; first < total && fits; first += kGcdChunk) {
-    const int count = static_cast<int>(std::min(kGcdChunk, total - first));
-    const int padded = (count + kGroup<uint32_t> - 1) / kGroup<uint32_t> * kGroup<uint32_t>;
-    const auto read = [&](auto& words) {
-      all_bits =
-          read_magnitudes(words.a, plan, GcdPlan::kA, data[GcdPlan::kA], first, count, padded) |
-          read_magnitudes(words.b, plan, GcdPlan::kB, data[GcdPlan::kB], first, count, padded);
-    };
-    const auto write = [&](const auto& words) {
-      fits &= write_results(plan, data[GcdPlan::kOutput], first, words.result, count);
-    };
-
-    if (all_bits <= UINT32_MAX) read(narrow);
-    if (all_bits > UINT32_MAX) {
-      read(wide);
-      gcd_of_words(wide, narrow, padded, next);
-      if (plan.lcm) fits = gcd_to_lcm(wide, count);
-      write(wide);
-      continue;
-    }
-    if (is_below(all_bits, kExactBits<uint32_t>)) {
-      gcd_of_words<true>(narrow, padded, &next);
-    } else {
-      gcd_of_words<false>(narrow, padded, &next);
-    }
-    if (!plan.lcm) {
-      write(narrow);
-      continue;
-    }
-    gcd_to_factor(narrow, count);
-    if (all_bits <= UINT16_MAX) {
-      for (int i = 0; i < count; ++i) narrow.result[i] *= narrow.b[i];
-      write(narrow);
-    } else {
-      for (int i = 0; i < count; ++i) wide.result[i] = uint64_t{narrow.result[i]} * narrow.b[i];
-      write(wide);
-    }
+  Run run(plan, data, next);
+  for (int64_t first = 0; first < count; first += kGcdChunk) {
+    if (!run.compute_chunk(first, static_cast<int>(std::min(kGcdChunk, count - first))))
+      return false;
   }
-  return fits;
+  return true;
 }
 
 }  // namespace torch_ext::cpu::TORCH_EXT_ISA
