@@ -54,7 +54,7 @@ clean: ## Remove what was compiled
 	rm -rf build torch_ext/_C.*.so torch_ext/_build.json
 
 gpu-check: ## On a real GPU, offline, with the torch that is there: build, test, sanitize, time
-	$(PYTHON) -m tests.gpu.check
+	$(PYTHON) tests/gpu/check.py
 
 check-cuda: ## Compile with nvcc against a CUDA torch, and import the result
 check-hip: ## Compile the GPU sources through hipify for AMD and Hygon GPUs

@@ -6,20 +6,27 @@
 #include <c10/core/Device.h>
 #include <c10/util/Exception.h>
 
+#include <typeinfo>
+
 namespace torch_ext {
 
-// Visible outside the extension, so that another library can supply a device's kernel.
+// A plan's kernels, by device type. Exported, so that another library can supply one.
+using AnyKernel = void (*)();
+C10_EXPORT AnyKernel* kernels_for(const std::type_info& plan);
+
 template <typename Plan>
-class __attribute__((visibility("default"))) DeviceKernel {
+class DeviceKernel {
  public:
   // The kernel makes `device` current itself.
   using Function = void (*)(const Plan& plan, c10::Device device);
 
-  DeviceKernel(c10::DeviceType type, Function function) { slot(type) = function; }
+  DeviceKernel(c10::DeviceType type, Function function) {
+    slot(type) = reinterpret_cast<AnyKernel>(function);
+  }
 
-  static Function of(c10::DeviceType type) { return slot(type); }
+  static Function of(c10::DeviceType type) { return reinterpret_cast<Function>(slot(type)); }
 
-  static void run(const Plan& plan, c10::Device device) { slot(device.type())(plan, device); }
+  static void run(const Plan& plan, c10::Device device) { of(device.type())(plan, device); }
 
   // Whether `device` has no kernel, so that the caller must compute on the CPU. Warns once.
   static bool falls_back_to_cpu(c10::Device device) {
@@ -31,8 +38,8 @@ class __attribute__((visibility("default"))) DeviceKernel {
   }
 
  private:
-  static Function& slot(c10::DeviceType type) {
-    static Function table[c10::COMPILE_TIME_MAX_DEVICE_TYPES] = {};
+  static AnyKernel& slot(c10::DeviceType type) {
+    static AnyKernel* const table = kernels_for(typeid(Plan));
     return table[static_cast<int>(type)];
   }
 };

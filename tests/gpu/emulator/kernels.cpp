@@ -30,6 +30,10 @@ int64_t launches = 0;
 
 int draw(int setting, int choices) { return setting >= 0 ? setting : machine.random() % choices; }
 
+struct FailedAssertion : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
 class EmulatedQueue final : public Queue {
  public:
   EmulatedQueue() {
@@ -57,13 +61,22 @@ class EmulatedQueue final : public Queue {
 
   void check_launch() const override {
     const std::string message = std::exchange(machine.failed_assertion, "");
-    if (!message.empty()) throw std::runtime_error("device-side assert triggered: " + message);
+    if (!message.empty()) throw FailedAssertion(message);
   }
 
  private:
   Hardware hardware_;
   std::unique_ptr<char[]> scratch_;
 };
+
+// The tests of the CPU's OverflowError then show exactly when the GPU asserts.
+void launch_gcd_or_overflow(const GcdPlan& plan, Queue& queue) {
+  try {
+    launch_gcd(plan, queue);
+  } catch (const FailedAssertion& failure) {
+    throw std::overflow_error(failure.what());
+  }
+}
 
 void launch_scan_with_offsets(const ScanPlan& original, Queue& queue) {
   ScanPlan plan = original;
@@ -85,7 +98,7 @@ void replace_cpu_kernel(bool emulates) {
 
 // Null gives the CPU its own kernels back.
 extern "C" void emulate(const Settings* wanted) {
-  replace_cpu_kernel<GcdPlan, launch_gcd>(wanted);
+  replace_cpu_kernel<GcdPlan, launch_gcd_or_overflow>(wanted);
   replace_cpu_kernel<ReducePlan, launch_reduce>(wanted);
   replace_cpu_kernel<ScanPlan, launch_scan_with_offsets>(wanted);
   if (wanted == nullptr) return;

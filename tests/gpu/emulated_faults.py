@@ -1,0 +1,101 @@
+"""What only the emulator can show. Run by test_emulated.py, since it needs the sanitizer."""
+
+import faulthandler
+import itertools
+import os
+import random
+
+import emulation
+import pytest
+import torch
+from emulation import emulate
+
+import torch_ext
+
+BARRIERS = [
+    f"{path.name}:{number}"
+    for path in sorted(emulation.ROOT.glob("csrc/cuda/scan/*"))
+    for number, line in enumerate(path.read_text().splitlines(), 1)
+    if line.strip() == "barrier();"
+]
+
+
+def sums_are_right(**machine):
+    """One long line, a narrow outer axis and a wide one, each over several tiles."""
+    for shape, order, architecture in itertools.product(
+        [(20_000,), (5000, 3), (700, 32)], emulation.ORDERS, ["hopper", "cdna"]
+    ):
+        emulate(order=order, architecture=architecture, **machine)
+        x = torch.randint(1000, shape)
+        if not torch.equal(torch_ext.cumsum(x, 0), x.cumsum(0)):
+            return False
+    return True
+
+
+def passes_in_a_child(**machine):
+    """A planted fault may well end the process."""
+    if (child := os.fork()) == 0:
+        try:
+            faulthandler.disable()
+            os.close(2)
+            os._exit(0 if sums_are_right(**machine) else 1)
+        finally:
+            os._exit(2)
+    return os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize("warp_size", [32, 64])
+def test_sums_are_right_with_no_fault_planted(warp_size):
+    assert passes_in_a_child(warp_size=warp_size, assumed_warp_size=warp_size)
+    assert sums_are_right(warp_size=warp_size)
+    assert emulation.barriers_reached() == set(BARRIERS)
+
+
+@pytest.mark.parametrize("barrier", BARRIERS)
+def test_a_removed_barrier_is_caught(barrier):
+    assert not passes_in_a_child(removed_barrier=barrier)
+
+
+def test_a_wrong_wave_size_is_caught():
+    assert not passes_in_a_child(warp_size=32, assumed_warp_size=64)
+
+
+@pytest.mark.parametrize("shape", [(40_000,), (3000, 5), (300, 70)], ids=str)
+def test_bits_do_not_depend_on_the_gpu(shape):
+    a, b = torch.rand(shape, dtype=torch.float64) ** 0.01, torch.randn(shape, dtype=torch.float64)
+    offsets = torch.tensor([0, 7, 7, 200, shape[0]])
+    results = []
+    for architecture, warp_size in itertools.product(emulation.ARCHITECTURES[1:], [32, 64]):
+        emulate(len(results), architecture=architecture, warp_size=warp_size)
+        results.append(
+            [torch_ext.cumsum(b, 0), torch_ext.linear_scan(a, b, 0, reverse=True, offsets=offsets)]
+        )
+    for result in results[1:]:
+        assert all(map(torch.equal, result, results[0]))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("shape", [(3000,), (500, 6), (9, 300)], ids=str)
+def test_invalid_offsets_assert_and_stay_in_bounds(shape, dtype):
+    rng, limits, length = random.Random(0), torch.iinfo(dtype), shape[0]
+    x = torch.rand(shape)
+    for trial in range(40):
+        count = rng.choice([1, 2, 50, 700])
+        valid = torch.tensor([0, *sorted(rng.choices(range(length), k=count - 1)), length]).to(
+            dtype
+        )
+        invalid = valid.clone()
+        for place in rng.sample(range(count + 1), rng.choice([1, 1, count + 1])):
+            wrong = [-1, length + 1, limits.min, limits.max]
+            invalid[place] = rng.choice([*wrong, valid[place - 1] - 1] if place else [*wrong, 1])
+        emulate(trial, offsets=invalid)
+        initial = torch.rand(count, *shape[1:])
+        with pytest.raises(RuntimeError, match="offsets must run from 0"):
+            torch_ext.linear_scan(x, x, 0, initial=initial, reverse=trial % 2 == 0, offsets=valid)
+
+
+def test_an_infinite_gate_counts_wherever_it_falls_in_a_run():
+    a = torch.ones(40, 80, dtype=torch.float64)
+    a[range(40), range(1, 41)] = torch.inf
+    h = torch_ext.linear_scan(a, torch.ones_like(a), 1)
+    assert (h[:, 41:] == torch.inf).all()
