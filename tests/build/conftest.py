@@ -19,7 +19,7 @@ SOURCES = {
     "cpu/kernels/scan/sum.cpp": "",
     "cuda/gcd.cpp": "#include <c10/cuda/CUDAStream.h>\n",
     "cuda/gcd.cu": '#include "cuda/vendor.h"\nvoid f(cudaStream_t s) { k<<<1, 1, 0, s>>>(); }\n',
-    "cuda/scan.cu": "",
+    "cuda/scan.cu": "long smaller = std::min(a, b);\n",
     "cuda/vendor.h": "#include <cuda_runtime.h>\n",
     "hip/vendor.h": "// written for HIP\n",
 }

@@ -134,6 +134,7 @@ def test_rocm_compiles_a_translation_and_leaves_the_sources_alone(machine):
     assert values(kernel, "--offload-arch=") == ["gfx90a", "gfx1100"]
     translated = Path(values(kernel, "-c")[0]).read_text()
     assert "hipStream_t" in translated and '#include "cuda/vendor.h"' in translated
+    assert "std::min" in Path(values(commands["csrc/cuda/scan.cu.o"], "-c")[0]).read_text()
     assert "hip_runtime.h" in Path(values(kernel, "-I")[0], "cuda/vendor.h").read_text()
     assert "c10/hip/HIPStream.h" in Path(values(commands[BINDING], "-c")[0]).read_text()
     assert {"amdhip64", "c10_hip", "torch_hip"} <= set(values(commands[LINK], "-l"))

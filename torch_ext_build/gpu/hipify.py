@@ -11,13 +11,13 @@ def translate(folder: Path, destination: Path) -> dict[Path, Path]:
     """Writes each file under `folder` to the same place under `destination`, and says where.
 
     hipify would move cuda/ onto hip/, which has files of its own, and rewrite includes to match.
-    Shown each file alone in a folder, it changes only the code.
+    In a .cu file it would also turn std::min into ::min, which on the host takes ints. So it is
+    shown numbered .cpp copies.
     """
     originals = [path for path in sorted(folder.rglob("*")) if path.is_file()]
     with tempfile.TemporaryDirectory() as scratch:
-        copies = [Path(scratch, str(index), path.name) for index, path in enumerate(originals)]
+        copies = [Path(scratch, f"{index}.cpp") for index in range(len(originals))]
         for original, copy in zip(originals, copies, strict=True):
-            copy.parent.mkdir()
             shutil.copy(original, copy)
         results = hipify_python.hipify(
             project_directory=scratch,
