@@ -25,7 +25,8 @@ def register_vmap(op: OpOverload, rule: Callable[..., Any]) -> None:
 
     def kernel(*arguments: Any, **options: Any) -> Any:
         level = _functorch.current_level()
-        values, dims, info = list(arguments), [None] * len(arguments), None
+        values, info = list(arguments), None
+        dims: list[int | None] = [None] * len(arguments)
         for i, argument in enumerate(arguments):
             if isinstance(argument, Tensor):
                 values[i], dims[i] = _functorch._unwrap_batched(argument, level)
