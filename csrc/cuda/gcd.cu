@@ -84,7 +84,7 @@ struct WriteLowBits {
 };
 
 template <typename U>
-TORCH_EXT_KERNEL(kThreads, 6)
+TORCH_EXT_KERNEL(kThreads, 4)
 void gcd_kernel(const GcdArguments arguments) {
   const GcdPlan& plan = arguments.plan;
   int64_t index = arguments.first_group + int64_t{block_index()} * kThreads + thread_index();
