@@ -8,6 +8,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_map
 
+from torch_ext.ops.batching import register_vmap
+
 _SCANS = (
     "cumsum",
     "cumprod",
@@ -24,8 +26,8 @@ _SCANS = (
 def register() -> None:
     for name in _SCANS:
         op = getattr(torch.ops.torch_ext, name).default
-        torch.library.register_vmap(op, partial(_batch_scan, op))
-    torch.library.register_vmap(torch.ops.torch_ext.lengths_to_offsets.default, _batch_lengths)
+        register_vmap(op, partial(_batch_scan, op))
+    register_vmap(torch.ops.torch_ext.lengths_to_offsets.default, _batch_lengths)
 
 
 def _batch_lengths(info: Any, batch_dims: tuple[int], lengths: Tensor) -> tuple[Tensor, int]:
