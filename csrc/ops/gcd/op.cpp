@@ -207,13 +207,15 @@ struct Overloads {
     const auto primitive = {Key::CompositeExplicitAutograd, Key::Meta,
                             Key::CompositeImplicitAutogradNestedTensor};
     const auto composite = {Key::CompositeImplicitAutograd, Key::FuncTorchBatchedDecomposition};
+    // torch.ops tries these in turn. In this order no tensor is ever offered to a Scalar, whose
+    // refusal would print it.
     add("", "Tensor a, Tensor b", returns, &kernel<Tensor>, primitive);
-    add(".Tensor_Scalar", "Tensor a, Scalar b", returns, &kernel<Scalar>, primitive);
-    add(".Scalar_Tensor", "Scalar a, Tensor b", returns, &swapped, composite);
-    add(".Scalar", "Scalar a, Scalar b", returns, &numbers, composite);
     add(".out", "Tensor a, Tensor b", writes, &into<Tensor>, composite);
+    add(".Tensor_Scalar", "Tensor a, Scalar b", returns, &kernel<Scalar>, primitive);
     add(".Tensor_Scalar_out", "Tensor a, Scalar b", writes, &into<Scalar>, composite);
+    add(".Scalar_Tensor", "Scalar a, Tensor b", returns, &swapped, composite);
     add(".Scalar_Tensor_out", "Scalar a, Tensor b", writes, &swapped_into, composite);
+    add(".Scalar", "Scalar a, Scalar b", returns, &numbers, composite);
     add(".Scalar_out", "Scalar a, Scalar b", writes, &numbers_into, composite);
     // Integers have no gradient.
     for (const char* overload : {"", ".Tensor_Scalar"}) {
