@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from bench import two_hosts
 from bench.harness import Result, Settings
-from torch_ext.distributed.cost import Machine
+from torch_ext.distributed.cost import GIGABIT, Machine
 from torch_ext.distributed.planner import build, recipe_for
 from torch_ext.distributed.schedule import Collective
 from torch_ext.distributed.simulator import predict
@@ -80,7 +80,7 @@ def run(settings: Settings) -> Iterator[Result]:
 def _predict(case: Case, message: Message) -> float:
     """What `python -m torch_ext simulate --bandwidth 1` prints."""
     machine = Machine()
-    machine = replace(machine, pod=replace(machine.pod, bandwidth=two_hosts.GIGABITS * 1e9 / 8))
+    machine = replace(machine, pod=replace(machine.pod, bandwidth=two_hosts.GIGABITS * GIGABIT))
     programs = verify(TOPOLOGY, build(TOPOLOGY, recipe_for(TOPOLOGY, case.collective, case.size)))
     return predict(TOPOLOGY, programs, message, machine).seconds
 

@@ -61,18 +61,14 @@ def _in_child(function: Callable[..., Any], *arguments: Any, **options: Any) -> 
 
 
 def _run_job(
-    function: Callable[..., Any],
-    *arguments: Any,
-    backend: str | None = "torch_ext",
-    timeout: float = 120,
+    function: Callable[..., Any], *arguments: Any, timeout: float = 120, group_timeout: float = 60
 ) -> list[Any]:
     hosts = _make_hosts()
 
     def main() -> Any:
         _libc("setns", hosts[int(os.environ["RANK"]) // RANKS_PER_HOST], _NEW_NETWORK)
         os.environ["GLOO_SOCKET_IFNAME"] = LINK
-        if backend is not None:
-            join(backend, timeout)
+        join("torch_ext", group_timeout)
         return function(*arguments)
 
     return run_ranks(len(hosts) * RANKS_PER_HOST, main, backend=None, timeout=timeout)

@@ -36,7 +36,8 @@ def test_with_only_bandwidth_the_time_is_the_bytes_through_one_port(name, count)
 @pytest.mark.parametrize(("name", "phases"), [("direct", 1), ("halving", 3)])
 def test_with_only_latency_the_time_counts_the_header_and_the_phases(name, phases):
     machine = Machine(FREE, replace(FREE, latency=1), FREE, call=0)
-    assert seconds((1, 8, 1), 1, machine, name) == 3 + phases
+    # Each of the header's 3 messages waits for word of its Receive, and so does the first phase.
+    assert seconds((1, 8, 1), 1, machine, name) == 2 * 3 + 1 + phases
 
 
 def test_the_pipeline_hides_the_work_within_hosts():

@@ -14,6 +14,10 @@ from torch_ext.distributed.schedule import Collective
 from torch_ext.distributed.topology import Level, Topology
 
 
+GIGABIT = 1e9 / 8 * 1448 / 1514
+"""The bytes per second that TCP carries over 1 Gbit/s of Ethernet, in frames of the usual size."""
+
+
 @dataclass(frozen=True)
 class Link:
     """One level's connection, in seconds and in bytes per second."""
@@ -28,8 +32,8 @@ class Link:
 @dataclass(frozen=True)
 class Machine:
     host: Link = Link(latency=2e-6, bandwidth=10e9, overhead=0.02e-6)
-    pod: Link = Link(latency=40e-6, bandwidth=10e9 / 8, overhead=10e-6)
-    cluster: Link = Link(latency=100e-6, bandwidth=10e9 / 8, overhead=10e-6)
+    pod: Link = Link(latency=40e-6, bandwidth=10 * GIGABIT, overhead=10e-6)
+    cluster: Link = Link(latency=100e-6, bandwidth=10 * GIGABIT, overhead=10e-6)
     call: float = 4e-6
     """The seconds that torch.distributed spends on a call."""
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import TextIO
 
 from torch_ext.distributed.algorithms import ALGORITHMS
-from torch_ext.distributed.cost import Machine
+from torch_ext.distributed.cost import GIGABIT, Machine
 from torch_ext.distributed.planner import Recipe, build, recipe_for
 from torch_ext.distributed.rank_table import read_topology
 from torch_ext.distributed.schedule import Collective
@@ -117,7 +117,7 @@ def _simulate(options: argparse.Namespace) -> int:
     for level, present in ((Level.POD, topology.hosts), (Level.CLUSTER, topology.pods)):
         if len(present) > 1:
             link = machine.link(level)
-            speed = f"{link.bandwidth * 8e-9:g} Gbit/s and {link.latency * 1e6:g} us"
+            speed = f"{link.bandwidth / GIGABIT:g} Gbit/s and {link.latency * 1e6:g} us"
             print(f"Simulated with {speed} {_LINK_NAMES[level]}.")
     print("Proved: no deadlock, no race, no bad access, and every result in the fixed order.")
     return PROVED
@@ -128,8 +128,8 @@ def _message(options: argparse.Namespace) -> Message:
     if not 0 <= options.count <= _MAX_COUNT:
         raise ValueError(f"--count must be from 0 to 2^48, not {options.count}")
     is_float, is_complex = "float" in dtype, "complex" in dtype
-    undefined = {"band", "bor", "bxor"} if is_float or is_complex else {"premul_sum"}
-    undefined |= {"min", "max"} if is_complex else {"avg"} if dtype == "bool" else set()
+    undefined = {"band", "bor", "bxor"} if is_float or is_complex else {"avg", "premul_sum"}
+    undefined |= {"product", "min", "max"} if is_complex else set()
     if op in undefined:
         raise ValueError(f"--op {op} is not defined for {dtype}")
     size = _ELEMENT_BYTES[dtype]
@@ -138,7 +138,7 @@ def _message(options: argparse.Namespace) -> Message:
 
 def _machine(gigabits: list[float] | None, microseconds: list[float] | None) -> Machine:
     machine = Machine()
-    for field, values, unit in (("bandwidth", gigabits, 1e9 / 8), ("latency", microseconds, 1e-6)):
+    for field, values, unit in (("bandwidth", gigabits, GIGABIT), ("latency", microseconds, 1e-6)):
         if values is None:
             continue
         if len(values) > 2 or not all(1e-6 <= value <= 1e9 for value in values):

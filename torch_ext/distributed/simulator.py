@@ -21,7 +21,7 @@ from torch_ext.distributed.verifier import Program
 
 # A pipeline settles within a few rounds, so longer runs are extrapolated.
 _MOST_ROUNDS = 32
-_MOST_STEPS = 1_000_000
+_MOST_STEPS = 40_000
 
 
 class Span(NamedTuple):
@@ -61,8 +61,10 @@ def predict(
         seconds = _Run(topology, programs, message, machine, lengths, record).seconds()
         return Prediction(seconds, rounds, rounds)
     short = _Run(topology, programs, message, machine, [chunk] * (most // 2), None).seconds()
-    long = _Run(topology, programs, message, machine, [chunk] * most, record).seconds()
-    period = (long - short) / (most - most // 2)
+    run = _Run(topology, programs, message, machine, [chunk] * most, record)
+    long = run.seconds()
+    # Early rounds fill each other's gaps, so a few of them can seem cheaper than many are.
+    period = max((long - short) / (most - most // 2), run.busiest() / most)
     return Prediction(long + (message.count / chunk - most) * period, rounds, most)
 
 
@@ -72,7 +74,7 @@ def agreement_seconds(topology: Topology, machine: Machine) -> float:
     if len(topology.hosts) > 1:
         link = machine.link(Level.CLUSTER if len(topology.pods) > 1 else Level.POD)
         exchanges = math.ceil(math.log2(len(topology.hosts)))
-        seconds += exchanges * (link.latency + 2 * link.overhead) + machine.host.latency
+        seconds += exchanges * 2 * (link.latency + link.overhead) + machine.host.latency
     return seconds
 
 
@@ -104,6 +106,8 @@ class _Run:
         self._clocks = [agreement_seconds(topology, machine)] * topology.size
         self._free_to_send = [0.0] * len(topology.hosts)
         self._free_to_receive = [0.0] * len(topology.hosts)
+        self._core_seconds = [0.0] * topology.size
+        self._port_seconds = [0.0] * len(topology.hosts)
         self._half_started: dict[_Event, float] = {}
         self._at_ports: list[tuple[float, bool, _Transfer]] = []
         """A heap: when each reaches a port, and whether that is its receiver's."""
@@ -121,6 +125,10 @@ class _Run:
             if (awaited := next(ranks[rank], None)) is not None:
                 self._sleepers.setdefault(awaited, []).append(rank)
         return max(self._clocks)
+
+    def busiest(self) -> float:
+        """The seconds for which the most used core or port has worked."""
+        return max(self._core_seconds + self._port_seconds)
 
     def _run_rank(self, program: Program) -> Iterator[_Event]:
         """Yields each event that the rank must sleep on."""
@@ -143,6 +151,8 @@ class _Run:
                         if event not in self._ended:
                             yield event
                         now = max(now, take(event))
+                if not isinstance(step, (Wait, Finish)):
+                    self._core_seconds[rank] += now - start
                 if self._record is not None:
                     self._record(Span(rank, index, round_, start, now, on_port=False))
         self._clocks[rank] = now
@@ -166,16 +176,19 @@ class _Run:
         now += link.overhead
         mine = (program.rank, index, round_)
         theirs = (step.peer, program.partner[index], round_)
+        # Bytes leave only once word of the Receive has reached the sender.
+        ready = now + link.latency * isinstance(step, Receive)
         if theirs not in self._half_started:
-            self._half_started[mine] = now
+            self._half_started[mine] = ready
             return now
         if isinstance(step, Send):
             send, receive, buffer = mine, theirs, step.source.buffer
         else:
             send, receive, buffer = theirs, mine, step.target.buffer
         size = len(step.blocks) * self._lengths[round_] * self._message.width(buffer)
+        ready = max(ready, self._half_started.pop(theirs))
         transfer = (send, receive, size / link.bandwidth, link.latency)
-        heapq.heappush(self._at_ports, (max(now, self._half_started.pop(theirs)), False, transfer))
+        heapq.heappush(self._at_ports, (ready, False, transfer))
         return now
 
     def _pass_port(self, ready: float, has_left: bool, transfer: _Transfer) -> None:
@@ -188,6 +201,7 @@ class _Run:
         host = self._hosts[send[0]]
         start = max(ready, self._free_to_send[host])
         self._free_to_send[host] = start + duration
+        self._port_seconds[host] += duration
         self._end(send, start + duration)
         heapq.heappush(self._at_ports, (start, True, transfer))
         if self._record is not None:
