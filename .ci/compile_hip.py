@@ -4,6 +4,7 @@ import dataclasses
 import sys
 from pathlib import Path
 
+import torch
 from torch.utils import cpp_extension
 
 from torch_ext_build import ninja
@@ -22,7 +23,7 @@ def imitate_rocm_headers(folder: Path) -> None:
 
 
 def main(hip_version: str) -> None:
-    headers = Path("build", "rocm-headers")
+    headers = Path("build", f"rocm-headers-{torch.__version__}")
     imitate_rocm_headers(headers)
     toolchain = rocm.find(TorchFlavour(hip=hip_version))
     toolchain = dataclasses.replace(toolchain, include_dirs=[headers, *toolchain.include_dirs])
