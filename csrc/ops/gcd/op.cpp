@@ -206,7 +206,7 @@ struct Overloads {
     // Nested tensors reach the kernel only to be refused in clear words.
     const auto primitive = {Key::CompositeExplicitAutograd, Key::Meta,
                             Key::CompositeImplicitAutogradNestedTensor};
-    const auto composite = {Key::CompositeImplicitAutograd, Key::FuncTorchBatchedDecomposition};
+    const auto composite = {Key::CompositeImplicitAutograd, Key::FuncTorchBatched};
     // torch.ops tries these in turn. In this order no tensor is ever offered to a Scalar, whose
     // refusal would print it.
     add("", "Tensor a, Tensor b", returns, &kernel<Tensor>, primitive);
