@@ -68,6 +68,15 @@ def test_layout(layout, draw):
     assert_exact("lcm", b, a, dtype=torch.int64)
 
 
+@pytest.mark.parametrize("count", [1, 3])
+def test_large_operands_on_any_number_of_threads(count, draw, threads):
+    threads(count)
+    a, b = draw(901, 1202, dtype=torch.int16, bits=15), draw(601, 901, bits=4)
+    for first, second in [(a[:, ::2], b.T), (a[:, :601], b[:, 0]), (a, b[0, 0])]:
+        expected = np.gcd(first.cpu().numpy(), second.cpu().numpy())
+        assert np.array_equal(torch_ext.gcd(first, second, dtype=torch.int32).cpu(), expected)
+
+
 def test_more_dimensions_than_numpy_has(draw):
     a, b = draw(6), draw(6)
     result = torch_ext.gcd(a.view(6, *[1] * 70), b)

@@ -6,15 +6,16 @@
 #include <cstdint>
 
 #include "cpu/kernels/staging.h"
+#include "ops/gcd_plan.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 
 class Prefetcher {
  public:
   // Requests are spread over the work on this many elements.
-  explicit Prefetcher(int64_t elements) : elements_(static_cast<int>(elements)) {}
+  explicit Prefetcher(int64_t elements) : elements_(elements) {}
 
-  // Takes as much of a matrix with no negative stride as there is room for.
+  // At most one matrix for each operand, with no negative stride.
   void add(const Matrix& matrix, int64_t rows, int64_t columns) {
     struct Axis {
       int64_t count, bytes;
@@ -28,31 +29,54 @@ class Prefetcher {
       inner = {(outer.count - 1) * outer.bytes + (inner.count - 1) * inner.bytes + 1, 1};
       outer.count = 1;
     }
-    const int64_t step = std::max(inner.bytes, kLineBytes);
-    const int64_t lines = ((inner.count - 1) * inner.bytes + step - 1) / step + 1;
-    for (int64_t row = 0; row < outer.count; ++row) {
-      const uintptr_t start = reinterpret_cast<uintptr_t>(matrix.data) + row * outer.bytes;
-      const int taken = static_cast<int>(std::min<int64_t>(lines, kCapacity - count_));
-      for (int i = 0; i < taken; ++i) line_[count_ + i] = start + i * step;
-      count_ += taken;
-    }
+    Stream& stream = streams_[count_++];
+    stream.row = stream.line = reinterpret_cast<uintptr_t>(matrix.data);
+    stream.row_bytes = outer.bytes;
+    stream.step = std::max(inner.bytes, kLineBytes);
+    stream.rows_left = outer.count;
+    stream.lines = stream.lines_left =
+        ((inner.count - 1) * inner.bytes + stream.step - 1) / stream.step + 1;
+    stream.rate = (stream.lines * outer.count * kRateElements + elements_ - 1) / elements_;
   }
 
   // To be called with the work on each few elements.
   void advance(int elements) {
-    const int end = std::min(count_, requested_ + count_ * elements / elements_ + 1);
-    for (int i = requested_; i < end; ++i) {
-      __builtin_prefetch(reinterpret_cast<const void*>(line_[i]), 0, 2);
+    for (int i = 0; i < count_; ++i) {
+      Stream& stream = streams_[i];
+      stream.request((stream.rate * elements + kRateElements - 1) / kRateElements);
     }
-    requested_ = end;
   }
 
  private:
   static constexpr int64_t kLineBytes = 64;
-  static constexpr int kCapacity = 3072;
+  static constexpr uint64_t kRateElements = 128;
 
-  int elements_, count_ = 0, requested_ = 0;
-  uintptr_t line_[kCapacity];
+  struct Stream {
+    uintptr_t row, line;
+    int64_t row_bytes, step;
+    int64_t lines;  // In each row.
+    int64_t rows_left, lines_left;
+    uint64_t rate;  // Lines for every kRateElements.
+
+    void request(int64_t wanted) {
+      while (wanted > 0 && rows_left > 0) {
+        const int64_t taken = std::min(wanted, lines_left);
+        for (int64_t i = 0; i < taken; ++i) {
+          __builtin_prefetch(reinterpret_cast<const void*>(line + i * step), 0, 2);
+        }
+        wanted -= taken;
+        line += taken * step;
+        if ((lines_left -= taken) > 0) return;
+        line = row += row_bytes;
+        lines_left = lines;
+        --rows_left;
+      }
+    }
+  };
+
+  int64_t elements_;
+  int count_ = 0;
+  Stream streams_[GcdPlan::kRoles];
 };
 
 }  // namespace torch_ext::cpu::TORCH_EXT_ISA
