@@ -210,7 +210,8 @@ ScanResult dispatch(const ScanCall& call, std::optional<DispatchKeySet> keys) {
 // Only `out` is keyword-only: vmap rules cannot take tensors that are.
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   const auto define = [&](const std::string& schema) {
-    library.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
+    // Inputs may have any strides, and results are contiguous, so Inductor need copy nothing.
+    library.def(schema.c_str(), {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
   };
   for (const std::string name : {"cumsum", "cumprod", "logcumsumexp"}) {
     const std::string arguments =
