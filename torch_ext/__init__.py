@@ -1,5 +1,11 @@
 """Fast gcd and prefix scans for PyTorch that give the same bits every time."""
 
+import importlib
+from types import ModuleType
+
+from torch_ext import distributed
+from torch_ext.graph.after_import import import_after
+from torch_ext.graph.override import override
 from torch_ext.ops.gcd import gcd, lcm
 from torch_ext.ops.scan import (
     cummax,
@@ -16,9 +22,20 @@ __all__ = [
     "cummin",
     "cumprod",
     "cumsum",
+    "distributed",
     "gcd",
     "lcm",
     "lengths_to_offsets",
     "linear_scan",
     "logcumsumexp",
+    "override",
 ]
+
+# DTensor takes longer to import than all of this package, so its rules wait for it.
+import_after("torch.distributed.tensor", "torch_ext.graph.dtensor")
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "onnx":  # An optional extra.
+        return importlib.import_module("torch_ext.onnx")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

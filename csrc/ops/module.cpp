@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "cpu/isa.h"
+#include "ops/override.h"
 
 namespace py = pybind11;
 
@@ -111,6 +112,8 @@ py::object direct_call(const std::string& name, const std::string& overload, py:
 
 PYBIND11_MODULE(_C, module) {
   module.def("direct_call", &direct_call);
+  module.def("add_override", &add_override);
+  module.def("enable_overrides", &enable_overrides);
   module.def("instruction_set", [] { return cpu::isa_name(cpu::current_isa()); });
 #ifdef TORCH_EXT_WITH_COMM
   comm::bind(module);

@@ -1,0 +1,163 @@
+"""Through Dynamo and Inductor. Most of these graphs leave Inductor no C++ to compile."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.utils import counters
+from torch._inductor import config
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.profiler import ProfilerActivity, profile
+from torch.testing import assert_close
+
+import torch_ext
+from torch_ext.graph import compile as backend_module
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fresh_compiler")]
+
+
+def scans_called(function, *inputs):
+    """The result, and which scans and gcds, ours or torch's, ran to get it."""
+    function(*inputs)
+    with profile(activities=[ProfilerActivity.CPU]) as recording:
+        result = function(*inputs)
+    names = {event.name for event in recording.events()}
+    words = ("cum", "gcd", "flip", "_recurrence", "_softmax_sum")
+    ops = {n for n in names if n.startswith(("aten::", "torch_ext::")) and "backward" not in n}
+    return result, {name for name in ops if any(word in name for word in words)}
+
+
+def compiled(function, **options):
+    return torch.compile(function, backend="torch_ext", fullgraph=True, **options)
+
+
+def with_gradient(function):
+    def both(x, weights):
+        x = x.detach().requires_grad_()
+        result = function(x)
+        return result, *torch.autograd.grad(result, x, weights)
+
+    return both
+
+
+def suffix_sums(x):
+    return x.flip(1).cumsum(1).flip(1)
+
+
+def test_forward_and_backward_are_rewritten_once_for_all_sizes():
+    def model(x):
+        return F.pad(x.flip(1).cumsum(1), (1, 0))[:, :-1].flip(1)
+
+    function = with_gradient(compiled(model, dynamic=True))
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for shape in [(30, 200), (7, 9)]:
+            inputs = torch.randn(2, *shape).unbind()
+            inputs = [x.clone() for x in inputs]
+            results, called = scans_called(function, *inputs)
+            assert_close(results, with_gradient(model)(*inputs), check_stride=True)
+            assert called == {"torch_ext::cumsum"}
+
+
+def test_products_and_log_sums_get_our_derivatives():
+    def model(x):
+        return torch.logcumsumexp(input=x.cumprod(dim=0), dim=1)
+
+    x, weights = torch.randn(6, 7), torch.randn(6, 7)
+    x[2] = 0
+    results, called = scans_called(with_gradient(compiled(model)), x, weights)
+    assert_close(results, with_gradient(model)(x, weights))
+    ours = ("cumprod", "logcumsumexp", "_recurrence", "_softmax_sum")
+    assert called == {f"torch_ext::{name}" for name in ours}
+
+
+def test_outputs_keep_their_strides_and_inputs_their_mutations():
+    def model(x, a, b):
+        starts = F.pad(x.cumsum(1), (1, 0))[:, :-1]
+        x.mul_(2)
+        return starts, torch.gcd(a, b), *x.cummax(0)
+
+    x, (a, b) = torch.randn(64, 80), torch.randint(-999, 999, (2, 64, 80)).transpose(1, 2)
+    mine, function = x.clone(), compiled(model)
+    assert_close(function(mine, a, b), model(x, a, b), check_stride=True)
+    assert_close(mine, x)
+    _, called = scans_called(function, mine, a, b)
+    assert called == {"torch_ext::cumsum", "torch_ext::cummax", "torch_ext::gcd"}
+
+
+def test_inductor_still_folds_the_cumsum_of_a_constant():
+    def positions(x):
+        return torch.ones(x.shape, dtype=torch.int64).cumsum(1)
+
+    result, called = scans_called(compiled(positions), torch.empty(2, 5000))
+    assert_close(result, positions(result))
+    assert called == set()
+
+
+class Spy(CustomGraphPass):
+    def __init__(self):
+        self.seen = []
+
+    def __call__(self, graph):
+        self.seen.append((config.triton.cudagraphs, config.cpp.threads))
+
+    def uuid(self):
+        return None
+
+
+def test_modes_options_and_the_users_own_pass_reach_inductor():
+    x, spy = torch.randn(64, 64), Spy()
+    with config.patch(post_grad_custom_post_pass=spy):
+        assert_close(compiled(suffix_sums, mode="reduce-overhead")(x), suffix_sums(x))
+    options = {"cpp.threads": 3, "post_grad_custom_post_pass": spy}
+    assert scans_called(compiled(suffix_sums, options=options), x)[1] == {"torch_ext::cumsum"}
+    assert spy.seen == [(True, config.cpp.threads), (False, 3)]
+    with pytest.raises(Exception, match="Unexpected optimization option no_such"):
+        compiled(suffix_sums, options={"no_such": True})(x)
+
+
+def test_caches_never_serve_another_version_of_the_pass(monkeypatch, tmp_path):
+    def run(backend="torch_ext"):
+        torch.compiler.reset()
+        counters.clear()
+        _, called = scans_called(torch.compile(lambda x: x.cumsum(0), backend=backend), x)
+        return called, counters["inductor"]["fxgraph_cache_hit"]
+
+    x = torch.randn(5000)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    with config.patch(fx_graph_cache=True):
+        assert run() == ({"torch_ext::cumsum"}, 0)
+        assert run() == ({"torch_ext::cumsum"}, 1)
+        assert run("inductor") == ({"aten::cumsum"}, 0)
+        monkeypatch.setattr(backend_module, "rewrite", lambda graph: None)
+        monkeypatch.setattr(backend_module, "_fingerprint", lambda: "another version")
+        assert run() == ({"aten::cumsum"}, 0)
+
+
+def test_the_fingerprint_follows_the_source(monkeypatch, tmp_path):
+    monkeypatch.setattr(backend_module, "__file__", str(tmp_path / "compile.py"))
+    prints = set()
+    for text in ("one", "two"):
+        (tmp_path / "fusion.py").write_text(text)
+        prints.add(backend_module._fingerprint.__wrapped__())
+    assert len(prints) == 2
+
+
+def every_family(x, n):
+    sums = torch_ext.cumsum(x.t(), 0, exclusive=True)
+    return torch_ext.linear_scan(x.t(), sums, 1), torch_ext.cummax(x, 0), torch_ext.gcd(n, 12)
+
+
+def test_our_ops_under_plain_inductor(device):
+    x, n = torch.rand(5, 9, device=device), torch.randint(99, (9,), device=device)
+    assert_close(torch.compile(every_family, fullgraph=True)(x, n), every_family(x, n))
+
+
+@pytest.mark.parametrize("backend", ["inductor", "torch_ext"])
+def test_cuda_graphs(backend, device):
+    if device != "cuda":
+        pytest.skip("needs a GPU")
+    counters.clear()
+    function = torch.compile(every_family, backend=backend, mode="reduce-overhead", fullgraph=True)
+    for _ in range(4):  # Warm up, record, replay.
+        x, n = torch.rand(50, 9000, device=device), torch.randint(99, (9,), device=device)
+        assert_close(function(x, n), every_family(x, n), rtol=0, atol=0)
+    assert counters["inductor"]["cudagraph_skips"] == 0

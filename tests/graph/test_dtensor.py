@@ -1,0 +1,286 @@
+"""Four real processes over Gloo. The reference is the same op on the whole tensor."""
+
+import itertools
+import multiprocessing
+import os
+import subprocess
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from datetime import timedelta
+from functools import cache, partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import torch_ext
+from torch_ext.graph.table import OPS
+
+RANKS = 4
+FLAGS = [{"exclusive": e, "reverse": r} for e, r in itertools.product([False, True], repeat=2)]
+
+
+def join(rank, path):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    store = dist.FileStore(path, RANKS)
+    timeout = timedelta(seconds=60)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=timeout)
+
+
+def seeded(function):
+    torch.manual_seed(0)
+    function()
+
+
+@pytest.fixture(scope="module")
+def on_ranks(tmp_path_factory):
+    path = str(tmp_path_factory.mktemp("dtensor") / "store")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch.distributed.tensor", "torch._dynamo", "pytest"])
+    ranks = [ProcessPoolExecutor(1, context, join, (rank, path)) for rank in range(RANKS)]
+
+    def run(function, *arguments):
+        for future in [rank.submit(seeded, partial(function, *arguments)) for rank in ranks]:
+            future.result()
+
+    yield run
+    for rank in ranks:
+        rank.shutdown()
+
+
+@cache
+def mesh_of(*shape):
+    return DeviceMesh("cpu", torch.arange(RANKS).view(shape))
+
+
+def spread(x, *placements):
+    mesh = mesh_of(4) if len(placements) == 1 else mesh_of(2, 2)
+    return distribute_tensor(x.detach(), mesh, placements, src_data_rank=None)
+
+
+def assert_part_of(result, whole, *placements, **tolerance):
+    assert result.placements == placements
+    assert result.shape == whole.shape
+    assert_close(result.to_local(), spread(whole, *placements).to_local(), **tolerance)
+
+
+class Traffic(TorchDispatchMode):
+    """Lists how many elements this rank puts into each collective."""
+
+    def __init__(self):
+        super().__init__()
+        self.sent = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        if "c10d" in op.namespace and op._opname.startswith(("all_", "reduce", "broadcast")):
+            self.sent.append(args[0].numel())
+        return op(*args, **(kwargs or {}))
+
+
+def stays_sharded(placements):
+    # With four shards, a length of 5 leaves one empty, and a length of 1 three.
+    for length, flags in itertools.product([0, 1, 5, 14], FLAGS):
+        x = torch.randn(length, 3, dtype=torch.float64, requires_grad=True)
+        weights = torch.randn(length, 3, dtype=torch.float64)
+        expected = torch_ext.cumsum(x, 0, **flags)
+        expected.backward(weights)
+        part = spread(x, *placements).requires_grad_()
+        result = torch_ext.cumsum(part, -2, **flags)
+        result.backward(spread(weights, *placements))
+        assert_part_of(result, expected, *placements)
+        assert_part_of(part.grad, x.grad, *placements)
+
+
+@pytest.mark.parametrize(
+    "placements",
+    [(Shard(0),), (Shard(0), Shard(0)), (Shard(1), Shard(0)), (Shard(0), Replicate())],
+    ids=str,
+)
+def test_cumsum_along_a_sharded_axis_stays_sharded(on_ranks, placements):
+    on_ranks(stays_sharded, placements)
+
+
+def traffic():
+    x = torch.randn(3, 1000)
+    with Traffic() as along:
+        torch_ext.cumsum(spread(x, Shard(1)), 1)
+    with Traffic() as across:
+        torch_ext.cumsum(spread(x, Shard(1)), 0)
+    assert (along.sent, across.sent) == ([3], [])
+
+
+def test_cumsum_exchanges_one_total_per_line_and_rank(on_ranks):
+    on_ranks(traffic)
+
+
+def accuracy():
+    cases = [
+        (torch.tensor([1e9, 1, -1e9, 1, 1, 1, 1, 1]), {}),
+        (torch.tensor([0, -3e38, 3e38, 3e38, -3e38, 0, 0, 0]), {}),
+        (torch.tensor([1, 1e9, 1, torch.inf, 1]), {"exclusive": True}),
+        (torch.full((20000,), 0.1, dtype=torch.bfloat16), {}),
+        (torch.rand(11) > 0.5, {"exclusive": True}),
+        (torch.rand(11) * 100, {"dtype": torch.int8, "exclusive": True}),
+        (torch.randn(11, dtype=torch.complex64), {"reverse": True}),
+    ]
+    for x, options in cases:
+        result = torch_ext.cumsum(spread(x, Shard(0)), 0, **options)
+        assert_part_of(result, torch_ext.cumsum(x, 0, **options), Shard(0))
+
+    sparse = torch.rand(200, 40, dtype=torch.float64) * (torch.rand(200, 40) < 0.5)
+    steps = torch_ext.cumsum(spread(sparse, Shard(1)), 1).full_tensor().diff()
+    assert (steps >= 0).all()
+    assert (steps[sparse[:, 1:] == 0] == 0).all()
+
+
+def test_sharding_costs_cumsum_no_accuracy(on_ranks):
+    on_ranks(accuracy)
+
+
+def scans(name):
+    scan = getattr(torch_ext, name)
+    offsets = torch.tensor([0, 2, 2, 6])
+    for placement, options in itertools.product(
+        [Shard(0), Shard(1), Replicate()], [{}, {"reverse": True, "offsets": offsets}]
+    ):
+        x = torch.randn(5, 6, dtype=torch.float64, requires_grad=True)
+        part = spread(x, placement).requires_grad_()
+        expected, results = (
+            tree_leaves(scan(x, 1, **options)),
+            tree_leaves(scan(part, 1, **options)),
+        )
+        for result, whole in zip(results, expected, strict=True):
+            assert_part_of(result, whole, placement)
+        expected[0].square().sum().backward()
+        results[0].square().sum().backward()
+        assert_close(part.grad.full_tensor(), x.grad)
+
+
+@pytest.mark.parametrize("name", ["cumsum", "cumprod", "logcumsumexp", "cummax", "cummin"])
+def test_scans_keep_their_placement(on_ranks, name):
+    on_ranks(scans, name)
+
+
+def recurrences():
+    shapes = [((6, 1), (5, 6, 3), (5, 3)), ((5, 6, 3), (3,), (5, 1, 1))]
+    for (a, b, initial), dim in itertools.product(shapes, range(3)):
+        wholes = [torch.rand(s, dtype=torch.float64, requires_grad=True) for s in (a, b, initial)]
+        axes = [min(dim, x.dim() - 1) for x in wholes]
+        parts = [
+            spread(x, Shard(axis) if x.size(axis) > 1 else Replicate()).requires_grad_()
+            for x, axis in zip(wholes, axes, strict=True)
+        ]
+        results = [torch_ext.linear_scan(a, b, 1, initial=h) for a, b, h in (wholes, parts)]
+        assert_close(results[1].full_tensor(), results[0])
+        for result in results:
+            result.square().sum().backward()
+        assert_close([x.grad.full_tensor() for x in parts], [x.grad for x in wholes])
+    x = torch.randn(5, 6)
+    result = torch_ext.linear_scan(0.9, spread(x, Shard(0)), 1, initial=2.0)
+    assert_part_of(result, torch_ext.linear_scan(0.9, x, 1, initial=2.0), Shard(0))
+
+
+def test_linear_scan_with_broadcasting(on_ranks):
+    on_ranks(recurrences)
+
+
+def integers():
+    a, b = torch.randint(99, (5, 6)), torch.randint(99, (6,), dtype=torch.int32)
+    for op in (torch_ext.gcd, torch_ext.lcm):
+        assert_part_of(op(spread(a, Shard(0)), spread(b, Shard(0))), op(a, b), Shard(0))
+        assert_part_of(op(spread(b, Shard(0)), spread(a, Replicate())), op(a, b), Shard(1))
+        assert_part_of(op(12, spread(a, Shard(1), Shard(0))), op(a, 12), Shard(1), Shard(0))
+    for dim, placement in enumerate([Shard(0), Replicate()]):
+        offsets = torch_ext.lengths_to_offsets(spread(a, Shard(dim)))
+        assert_part_of(offsets, torch_ext.lengths_to_offsets(a), placement)
+    quarters = DTensor.from_local(a, mesh_of(4), [Partial()])
+    assert_part_of(torch_ext.gcd(quarters, 6), torch_ext.gcd(4 * a, 6), Replicate())
+    out = spread(a, Shard(1))
+    torch_ext.cumsum(out, 1, out=out)
+    assert_part_of(out, a.cumsum(1), Shard(1))
+
+
+def test_integer_ops_partial_sums_and_out(on_ranks):
+    on_ranks(integers)
+
+
+def bad_calls():
+    a = spread(torch.ones(5, 6, dtype=torch.int64), Shard(0))
+    with pytest.raises(IndexError, match="dim must be from -2 to 1"):
+        torch_ext.cumsum(a, 2)
+    with pytest.raises(RuntimeError, match="b is a plain tensor"):
+        torch_ext.gcd(a, torch.ones(6, dtype=torch.int64))
+    with pytest.raises(RuntimeError, match="operands are on both"):
+        torch_ext.gcd(a, spread(torch.ones(6, dtype=torch.int64), Shard(0), Shard(0)))
+
+
+def test_bad_calls_raise_on_every_rank(on_ranks):
+    on_ranks(bad_calls)
+
+
+def submesh():
+    mesh = DeviceMesh("cpu", [1, 3])
+    result = torch_ext.cumsum(distribute_tensor(torch.ones(4), mesh, [Shard(0)]), 0)
+    assert result.placements == (Shard(0),)
+    assert result.to_local().tolist() == [[], [1, 2], [], [3, 4]][dist.get_rank()]
+
+
+def test_ranks_outside_the_mesh_hold_nothing(on_ranks):
+    on_ranks(submesh)
+
+
+def compiled():
+    def model(x):
+        return torch_ext.cumsum(x, 0, exclusive=True) * 2
+
+    x = torch.randn(8, 3, requires_grad=True)
+    part = spread(x, Shard(0)).requires_grad_()
+    result = torch.compile(model, backend="aot_eager", fullgraph=True)(part)
+    assert_part_of(result, model(x), Shard(0))
+    result.backward(spread(x, Shard(0)))
+    assert_part_of(part.grad, torch.autograd.grad(model(x), x, x)[0], Shard(0))
+
+
+def test_under_compile(on_ranks):
+    on_ranks(compiled)
+
+
+def test_every_op_that_reaches_a_graph_has_a_row_and_a_rule():
+    rules = DTensor._op_dispatcher._custom_op_handlers
+    listed = {overload.name() for op in OPS for overload in op.ours if overload in rules}
+    primitive = {
+        name
+        for name in torch._C._dispatch_get_all_op_names()
+        if name.startswith("torch_ext::")
+        and not name.startswith("torch_ext::reduce_ranks")  # A collective's local step.
+        and not torch._C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd")
+    }
+    assert listed == primitive
+
+
+LIGHT_IMPORT = """
+import sys, torch
+before = torch._C._dispatch_dump("aten::cumsum")
+import torch_ext
+heavy = {"torch._dynamo", "torch._inductor", "torch.distributed.tensor", "onnx", "sympy"}
+assert not heavy & sys.modules.keys(), heavy & sys.modules.keys()
+assert torch._C._dispatch_dump("aten::cumsum") == before
+"""
+HAS_RULES = """
+import torch.distributed.tensor, torch_ext
+handlers = torch.distributed.tensor.DTensor._op_dispatcher._custom_op_handlers
+assert torch.ops.torch_ext.cumsum.default in handlers
+"""
+
+
+@pytest.mark.parametrize("first", [LIGHT_IMPORT, ""], ids=["torch_ext first", "DTensor first"])
+def test_importing_is_light_and_works_in_either_order(first):
+    subprocess.run([sys.executable, "-c", first + HAS_RULES], check=True)
