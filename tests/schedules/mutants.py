@@ -35,7 +35,8 @@ def retarget(steps, index, rng, size):
             return replace(value, **{field: rng.choice(options[field])})
         if isinstance(value, int):
             return value + rng.choice([-1, 1])
-        items = list(value)
+        if not (items := list(value)):
+            return value
         at = rng.randrange(len(items))
         others = [*items[:at], *items[at + 1 :]]
         altered = [*items[:at], changed(items[at]), *items[at + 1 :]]
