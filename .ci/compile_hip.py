@@ -1,25 +1,27 @@
 """Runs the build's GPU steps as if torch were a ROCm build of the given version; see check-hip."""
 
 import dataclasses
+import shutil
 import sys
 from pathlib import Path
 
 import torch
 from torch.utils import cpp_extension
+from torch.utils.hipify import hipify_python
 
 from torch_ext_build import ninja
 from torch_ext_build.command import extension, make_plan
-from torch_ext_build.gpu import hipify, rocm
+from torch_ext_build.gpu import rocm
 from torch_ext_build.gpu.toolchain import TorchFlavour
 
 
 def imitate_rocm_headers(folder: Path) -> None:
-    """A ROCm torch's c10/hip is its c10/cuda, hipified and renamed."""
-    c10 = Path(cpp_extension.include_paths()[0], "c10")
-    for header in hipify.translate(c10 / "cuda", folder / "c10" / "hip").values():
-        alias = header.with_name(header.name.replace("CUDA", "HIP").replace("cuda", "hip"))
-        if not alias.exists():
-            alias.symlink_to(header.name)
+    """A ROCm torch's c10/hip is its c10/cuda, hipified."""
+    cuda = folder / "c10" / "cuda"
+    shutil.copytree(Path(cpp_extension.include_paths()[0], "c10", "cuda"), cuda, dirs_exist_ok=True)
+    root = str(folder.absolute())
+    hipify_python.hipify(root, output_directory=root, out_of_place_only=True, show_progress=False)
+    shutil.rmtree(cuda)
 
 
 def main(hip_version: str) -> None:
