@@ -10,10 +10,10 @@ constexpr int kThreadMultiple = 64;
 
 struct Tuning {
   int scan_threads;      // A power of two.
+  int scan_movers;       // How many of them copy the tile. Each pays for working out its share.
   int scan_tile_bytes;   // Shared memory for one tile of all operands.
   int scan_strip_bytes;  // How far a tile reaches across the lines of an outer axis.
-  // NVIDIA's GPUs start blocks in order. Elsewhere a scan numbers its tiles with an atomic counter.
-  bool starts_blocks_in_order;
+  int scan_fan_in;       // A power of two: how many tiles' totals one tile gathers at once.
 };
 
 enum class Architecture { Turing, Ampere, Hopper, Cdna, Rdna, Hygon };
@@ -21,12 +21,12 @@ enum class Architecture { Turing, Ampere, Hopper, Cdna, Rdna, Hygon };
 // Only Hopper's row is measured. The others follow from the size of their shared memory.
 constexpr Tuning tuning_for(Architecture architecture) {
   constexpr Tuning kTable[] = {
-      /* Turing */ {128, 20 << 10, 128, true},
-      /* Ampere */ {128, 20 << 10, 128, true},
-      /* Hopper */ {256, 40 << 10, 256, true},
-      /* Cdna   */ {128, 20 << 10, 128, false},
-      /* Rdna   */ {128, 20 << 10, 128, false},
-      /* Hygon  */ {128, 20 << 10, 128, false},
+      /* Turing */ {128, 128, 20 << 10, 128, 32},
+      /* Ampere */ {128, 128, 20 << 10, 128, 32},
+      /* Hopper */ {256, 128, 40 << 10, 256, 32},
+      /* Cdna   */ {128, 128, 20 << 10, 128, 32},
+      /* Rdna   */ {128, 128, 20 << 10, 128, 32},
+      /* Hygon  */ {128, 128, 20 << 10, 128, 32},
   };
   return kTable[static_cast<int>(architecture)];
 }

@@ -13,11 +13,12 @@
 #define TORCH_EXT_DEVICE_CALL __device__ __attribute__((noinline))
 #define TORCH_EXT_UNROLLED _Pragma("unroll")
 #define TORCH_EXT_NOT_UNROLLED _Pragma("unroll 1")
-#define TORCH_EXT_KERNEL_ASSERT(condition, message) CUDA_KERNEL_ASSERT((condition) && message)
 
 #if defined(USE_ROCM) || defined(TORCH_EXT_DTK)
 #include "hip/vendor.h"
 #else
+
+#define TORCH_EXT_KERNEL_ASSERT(condition, message) CUDA_KERNEL_ASSERT((condition) && message)
 
 // Registers are rationed so that `blocks` fit a multiprocessor, if it holds that many threads.
 #if __CUDA_ARCH__ >= 800
@@ -29,6 +30,9 @@
 namespace torch_ext::gpu {
 
 TORCH_EXT_DEVICE constexpr int warp_size() { return 32; }
+
+// Whether a block may wait for one with a lower index. NVIDIA's own scan, in CUB, counts on it.
+TORCH_EXT_DEVICE constexpr bool starts_blocks_in_order() { return true; }
 
 // The word of the lane `distance` below. Every lane of the warp must call this together.
 TORCH_EXT_DEVICE uint32_t shuffle_up(uint32_t word, int distance) {
@@ -54,25 +58,27 @@ TORCH_EXT_DEVICE void back_off() { __nanosleep(100); }
 TORCH_EXT_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 TORCH_EXT_DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
 
-// Global to shared memory. The copy may be under way until this thread calls finish_copies().
-template <typename T>
-TORCH_EXT_DEVICE void start_copy(T* shared, const T* global) {
+// Whether there is a copy from global to shared memory that does not hold up the thread.
+TORCH_EXT_DEVICE constexpr bool can_start_copy([[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 800
-  [[maybe_unused]] const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
-  if constexpr (sizeof(T) == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(global)
-                 : "memory");
-  } else if constexpr (sizeof(T) >= 4) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(address), "l"(global),
-                 "n"(sizeof(T))
-                 : "memory");
-  } else {
-    *shared = *global;
-  }
+  return bytes >= 4;
 #else
-  *shared = *global;
+  return false;
 #endif
 }
+
+// The copy may be under way until this thread calls finish_copies().
+template <int kBytes>
+TORCH_EXT_DEVICE void start_copy(void* shared, const void* global) {
+  const auto to = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(global) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(global), "n"(kBytes)
+                 : "memory");
+  }
+}
+
 TORCH_EXT_DEVICE void finish_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");

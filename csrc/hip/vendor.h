@@ -5,6 +5,10 @@
 
 #define TORCH_EXT_KERNEL(threads, blocks) __global__ __launch_bounds__(threads)
 
+// ROCm builds of torch 2.5 define CUDA_KERNEL_ASSERT as nothing. Printing the message would need
+// PCIe atomics, which not every host has.
+#define TORCH_EXT_KERNEL_ASSERT(condition, message) ((condition) ? void() : __builtin_trap())
+
 namespace torch_ext::gpu {
 
 // One binary may hold code for both sizes, so the host never asks.
@@ -15,6 +19,8 @@ TORCH_EXT_DEVICE constexpr int warp_size() {
   return 64;
 #endif
 }
+
+TORCH_EXT_DEVICE constexpr bool starts_blocks_in_order() { return false; }
 
 #ifdef USE_ROCM
 
@@ -61,10 +67,9 @@ TORCH_EXT_DEVICE T rounded_product(T a, T b) {
   return a * b;
 }
 
-template <typename T>
-TORCH_EXT_DEVICE void start_copy(T* shared, const T* global) {
-  *shared = *global;
-}
+TORCH_EXT_DEVICE constexpr bool can_start_copy(int) { return false; }
+template <int kBytes>
+TORCH_EXT_DEVICE void start_copy(void* shared, const void* global);
 TORCH_EXT_DEVICE void finish_copies() {}
 
 }  // namespace torch_ext::gpu

@@ -110,7 +110,8 @@ def test_bad_values_assert_on_the_device(call, message):
     program = f"{setup}; torch_ext.{call}; torch.cuda.synchronize()"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.returncode != 0
-    assert any(message in line and "Assertion" in line for line in result.stderr.splitlines())
+    if not torch.version.hip:  # AMD's GPUs trap without a message.
+        assert any(message in line and "Assertion" in line for line in result.stderr.splitlines())
 
 
 @pytest.fixture

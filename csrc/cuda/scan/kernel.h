@@ -13,7 +13,9 @@ namespace torch_ext::gpu {
 
 template <typename Op>
 TORCH_EXT_DEVICE int claim_tile(const ScanArguments<Op>& arguments) {
-  if (arguments.tickets == nullptr) return int(arguments.first_tile + block_index());
+  if (starts_blocks_in_order() || arguments.tickets == nullptr) {
+    return int(arguments.first_tile + block_index());
+  }
   // A block waits only for tiles with lower numbers, and those have started.
   auto& ticket = element_at<uint32_t>(shared_memory() + arguments.tiling.ticket_offset);
   if (thread_index() == 0) ticket = take_ticket(arguments.tickets);
@@ -91,12 +93,11 @@ void launch_scan_kernel(const Op& op, const ScanPlan& plan, Queue& queue) {
   arguments.mailboxes = nullptr;
   if (tiling.layers > 1) {
     // The last layer posts nothing. One more mailbox makes room for the counter.
-    const int64_t count = tiling.tiles / tiling.layers * (tiling.layers - 1) * tiling.tile_lines;
+    const int64_t rows = int64_t{tiling.layers - 1} * (tiling.fan_in == 2 ? 1 : 2);
+    const int64_t count = rows * (tiling.tiles / tiling.layers) * tiling.tile_lines;
     void* scratch = queue.scratch((count + 1) * sizeof(Mailbox<Op>));
     arguments.mailboxes = static_cast<Mailbox<Op>*>(scratch) + 1;
-    if (!queue.hardware().tuning.starts_blocks_in_order) {
-      arguments.tickets = static_cast<uint32_t*>(scratch);
-    }
+    arguments.tickets = static_cast<uint32_t*>(scratch);
   }
   for (int64_t first = 0; first < tiling.tiles; first += kMaxBlocks) {
     arguments.first_tile = uint32_t(first);

@@ -14,7 +14,7 @@ struct ScanArguments {
   bool casts[Op::kInputs];
   Segments segments;
   uint32_t first_tile;
-  uint32_t* tickets;  // Null if blocks take tiles by their own index.
+  uint32_t* tickets;  // Null if no tile waits for another.
   Mailbox<Op>* mailboxes;
   Tiling tiling;
 };
@@ -143,14 +143,14 @@ class Run {
 
     const int64_t origin =
         is_reverse() ? arguments_.segments.length - 1 - steps_before() : steps_before();
-    const auto take = [&](int step, const Inputs& inputs) {
+    const auto take = [&](int step, const Inputs& inputs, bool exclusive) {
       const State term =
           arguments_.op.template lift<false>(inputs, origin + (is_reverse() ? -step : step));
       // The identity is not one for every value: an infinite gate times its zero is NaN.
       const bool is_first = !kWrites && !DTypes::kFixed && step == 0 && !restarts;
       const State after = Op::settle(is_first ? term : Op::combine(state, term));
       if constexpr (kWrites) {
-        const State shown = arguments_.exclusive ? state : after;
+        const State shown = exclusive ? state : after;
         write_element(output.next(), dtype(ScanPlan::kOutput),
                       arguments_.op.project(shown, inputs));
         if constexpr (Op::kWritesPositions) element_at<int64_t>(positions.next()) = shown.position;
@@ -166,8 +166,11 @@ class Run {
         Inputs batch[kBatch];
         TORCH_EXT_UNROLLED
         for (int i = 0; i < kBatch; ++i) read(from, batch[i]);
-        TORCH_EXT_UNROLLED
-        for (int i = 0; i < kBatch; ++i) take(step + i, batch[i]);
+        const auto take_all = [&](bool exclusive) {
+          TORCH_EXT_UNROLLED
+          for (int i = 0; i < kBatch; ++i) take(step + i, batch[i], exclusive);
+        };
+        kWrites&& arguments_.exclusive ? take_all(true) : take_all(false);
       }
     }
     TORCH_EXT_NOT_UNROLLED
@@ -180,7 +183,7 @@ class Run {
       }
       Inputs inputs;
       read(from, inputs);
-      take(step, inputs);
+      take(step, inputs, arguments_.exclusive);
     }
     return {state, restarts};
   }

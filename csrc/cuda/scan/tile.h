@@ -75,75 +75,114 @@ class StagedTile {
   // Loads are only started.
   template <bool kLoad>
   TORCH_EXT_DEVICE void move(const Tile& tile, const Image& image) const {
+    const Image::Loop &rows = image.loop[0], &planes = image.loop[1];
+    const int teams = image.teams.value(), row_count = tile.count_on(rows.axis);
     int team = thread_index();
     const int lane = image.lanes.split(team);
-    if (team >= image.teams) return;
+    if (team >= teams || team >= row_count) return;
+    const Steps down{image.teams.quotient(row_count - team + teams - 1), teams * rows.pitch,
+                     teams * rows.stride};
     const int bytes = tile.count_on(image.strip_axis) * image.strip_unit;
-    const int rows = tile.count_on(image.loop[0].axis), planes = tile.count_on(image.loop[1].axis);
+    Place place{shared_memory() + shared_ + team * rows.pitch, global_ + team * rows.stride};
     TORCH_EXT_NOT_UNROLLED
-    for (int strip = team; strip < rows * planes; strip += image.teams) {
-      const int plane = planes > 1 ? uint32_t(strip) / uint32_t(rows) : 0;
-      const int row = strip - plane * rows;
-      char* global = global_ + row * image.loop[0].stride + plane * image.loop[1].stride;
-      char* shared =
-          shared_memory() + shared_ + row * image.loop[0].pitch + plane * image.loop[1].pitch;
-      move_strip<kLoad>(image, shared, global, bytes, lane);
+    for (int plane = tile.count_on(planes.axis); plane > 0; --plane) {
+      move_strips<kLoad>(image, place, bytes, lane, down);
+      place = place.after(planes.pitch, planes.stride);
     }
   }
 
  private:
   using Vector = Pack<uint32_t, kVectorBytes / 4>;
 
+  struct Place {
+    char *shared, *global;
+
+    TORCH_EXT_DEVICE Place after(int pitch, int64_t stride) const {
+      return {shared + pitch, global + stride};
+    }
+  };
+
+  struct Steps {
+    int count, pitch;
+    int64_t stride;
+  };
+
   static TORCH_EXT_DEVICE int misalignment(const char* address) {
     return int(reinterpret_cast<uintptr_t>(address) % kVectorBytes);
   }
 
+  // Several loads are under way before the first is used, even where start_copy is a plain one.
   template <bool kLoad, typename T>
-  static TORCH_EXT_DEVICE void move_one(char* shared, char* global) {
-    if constexpr (kLoad) {
-      start_copy(reinterpret_cast<T*>(shared), reinterpret_cast<const T*>(global));
-    } else {
-      element_at<T>(global) = element_at<T>(shared);
-    }
-  }
-
-  template <bool kLoad>
-  TORCH_EXT_DEVICE void move_element(char* shared, char* global) const {
-    if (element_bytes_ == 4) return move_one<kLoad, uint32_t>(shared, global);
-    if (element_bytes_ == 2) return move_one<kLoad, uint16_t>(shared, global);
-    if (element_bytes_ == 8) return move_one<kLoad, uint64_t>(shared, global);
-    if (element_bytes_ == 1) return move_one<kLoad, uint8_t>(shared, global);
-    move_one<kLoad, Vector>(shared, global);
-  }
-
-  template <bool kLoad>
-  TORCH_EXT_DEVICE void move_strip(const Image& image, char* shared, char* global, int bytes,
-                                   int lane) const {
-    const int lanes = image.lanes.value();
-    if (image.element_step != 0) {
-      TORCH_EXT_NOT_UNROLLED
-      for (int i = lane; i * element_bytes_ < bytes; i += lanes) {
-        move_element<kLoad>(shared + i * element_bytes_, global + i * image.element_step);
+  static TORCH_EXT_DEVICE void move_series(Place place, const Steps& steps) {
+    constexpr int kBatch = 4;
+    const auto move_batch = [&](auto size) {
+      [[maybe_unused]] T held[size];
+      Place from = place;
+      TORCH_EXT_UNROLLED
+      for (int i = 0; i < size; ++i, from = from.after(steps.pitch, steps.stride)) {
+        if constexpr (kLoad && can_start_copy(sizeof(T))) {
+          start_copy<sizeof(T)>(from.shared, from.global);
+        } else {
+          held[i] = element_at<T>(kLoad ? from.global : from.shared);
+        }
       }
-      return;
-    }
-
-    // The vectors that the strip touches. A load may take them whole, inside the operand's memory.
-    int begin = -misalignment(global);
-    int end = begin + ((bytes - begin + kVectorBytes - 1) & -kVectorBytes);
-    if (kLoad ? image.data - global > begin || image.end - global < end : end - begin != bytes) {
-      if (begin < 0) begin += kVectorBytes;
-      if (end > bytes) end -= kVectorBytes;
-      const int head = begin < bytes ? begin : bytes, tail = end > head ? end : head;
-      TORCH_EXT_NOT_UNROLLED
-      for (int i = lane * element_bytes_; i < head + bytes - tail; i += lanes * element_bytes_) {
-        const int at = i < head ? i : i - head + tail;
-        move_element<kLoad>(shared + at, global + at);
+      TORCH_EXT_UNROLLED
+      for (int i = 0; i < size; ++i, place = place.after(steps.pitch, steps.stride)) {
+        if constexpr (!kLoad || !can_start_copy(sizeof(T))) {
+          element_at<T>(kLoad ? place.shared : place.global) = held[i];
+        }
       }
-    }
+    };
+    int left = steps.count;
     TORCH_EXT_NOT_UNROLLED
-    for (int at = begin + lane * kVectorBytes; at < end; at += lanes * kVectorBytes) {
-      move_one<kLoad, Vector>(shared + at, global + at);
+    for (; left >= kBatch; left -= kBatch) move_batch(std::integral_constant<int, kBatch>{});
+    TORCH_EXT_NOT_UNROLLED
+    for (; left > 0; --left) move_batch(std::integral_constant<int, 1>{});
+  }
+
+  template <bool kLoad>
+  TORCH_EXT_DEVICE void move_elements(Place place, const Steps& steps) const {
+    if (element_bytes_ == 4) return move_series<kLoad, uint32_t>(place, steps);
+    if (element_bytes_ == 2) return move_series<kLoad, uint16_t>(place, steps);
+    if (element_bytes_ == 8) return move_series<kLoad, uint64_t>(place, steps);
+    if (element_bytes_ == 1) return move_series<kLoad, uint8_t>(place, steps);
+    move_series<kLoad, Vector>(place, steps);
+  }
+
+  // This lane's share of the strip at `first`, and of those `down` from it.
+  template <bool kLoad>
+  TORCH_EXT_DEVICE void move_strips(const Image& image, Place first, int bytes, int lane,
+                                    const Steps& down) const {
+    const int lanes = image.lanes.value();
+    // Bytes from `begin` to `end` move as vectors, and any others as elements.
+    int begin = bytes, end = bytes;
+    if (image.element_step == 0) {
+      begin = -misalignment(first.global);
+      end = begin + ((bytes - begin + kVectorBytes - 1) & -kVectorBytes);
+      // A load may take more than its strip, while it stays within the operand's memory.
+      const char* last = first.global + (down.count - 1) * down.stride;
+      if (kLoad ? image.data - first.global > begin : begin < 0) begin += kVectorBytes;
+      if (kLoad ? image.end - last < end : end > bytes) end -= kVectorBytes;
+
+      const int vectors = (end - begin) / kVectorBytes, step = lanes * kVectorBytes;
+      const Steps across{vectors > 0 ? image.lanes.quotient(vectors - lane + lanes - 1) : 0, step,
+                         step};
+      const bool is_wide = across.count >= down.count;
+      const Steps inner = is_wide ? across : down, outer = is_wide ? down : across;
+      Place place = first.after(begin + lane * kVectorBytes, begin + lane * kVectorBytes);
+      TORCH_EXT_NOT_UNROLLED
+      for (int i = 0; i < outer.count; ++i, place = place.after(outer.pitch, outer.stride)) {
+        move_series<kLoad, Vector>(place, inner);
+      }
+    }
+
+    const int head = begin < 0 ? 0 : begin < bytes ? begin : bytes;
+    const int tail = end > bytes ? bytes : end > head ? end : head;
+    TORCH_EXT_NOT_UNROLLED
+    for (int i = lane; i * element_bytes_ < head + bytes - tail; i += lanes) {
+      const int at = i * element_bytes_ + (i * element_bytes_ < head ? 0 : tail - head);
+      const int64_t from = image.element_step == 0 ? at : i * image.element_step;
+      move_elements<kLoad>(first.after(at, from), down);
     }
   }
 

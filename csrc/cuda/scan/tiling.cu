@@ -26,6 +26,8 @@ bool is_power_of_two(int n) { return (n & (n - 1)) == 0; }
 int run_length_of(const ScanFunction& function) {
   const int size = size_of(function.dtype);
   if (function.kind == ScanKind::Sum && size <= 4) return size == 4 ? 33 : 66;
+  const bool is_unary = function.kind == ScanKind::Product || function.kind == ScanKind::LogSum;
+  if (is_unary && size <= 4) return size == 4 ? 33 : 34;
   return size == 16 ? 9 : 17;
 }
 
@@ -81,7 +83,7 @@ void shape_tile(int slots, int strip_bytes, int element_bytes, Tiling& tiling) {
     // Few runs to a line would make the exchange a large part of the traffic.
     inner = even_part(inner_size, std::min(strip_bytes / element_bytes, std::max(slots / 4, 1)),
                       sector);
-    runs = floor_power_of_two(slots / inner);
+    runs = floor_power_of_two(slots / inner);  // At least two.
     outer = 1;
     const auto is_wasteful = [&] { return 8 * line_runs < 7 * round_up(line_runs, runs); };
     while (runs > 32 && 2 * outer <= tiling.size[kOuter] && is_wasteful()) runs /= 2, outer *= 2;
@@ -112,6 +114,19 @@ bool is_aligned(const Image& image, int strip_bytes, const Tiling& tiling, int r
     bits |= tiling.others.dim[d].stride[role] * size_of(image.dtype);
   }
   return bits % kVectorBytes == 0;
+}
+
+// Shares out the threads over strips that take `units` copies each.
+void form_teams(int units, const Tiling& tiling, Image& image) {
+  const Image::Loop& loop = image.loop[0];
+  const int rows = loop.axis == kNoAxis ? 1 : tiling.extent[loop.axis];
+  // Rows this far apart have the same alignment.
+  const int period = kVectorBytes >> __builtin_ctzll(loop.stride | kVectorBytes);
+  const int most = tiling.movers / std::min(units, 32);
+  const int teams = std::min(rows, std::max(period, most / period * period));
+  const int lanes = tiling.movers / teams;
+  image.teams = Divisor<int>(teams);
+  image.lanes = Divisor<int>(lanes > 32 ? lanes / 32 * 32 : lanes);
 }
 
 // Sets all of an image but its offset. Returns its size in shared memory.
@@ -152,7 +167,6 @@ int lay_out(int role, bool reverse, Tiling& tiling) {
     bytes *= tiling.extent[axis];
   }
 
-  const int units = int(divide_up(bytes, image.element_step != 0 ? size : kVectorBytes));
   for (int i = 0; i < 2; ++i) {
     const Axis axis = next + i < count ? order[next + i] : kNoAxis;
     image.loop[i] = {axis, 0, axis == kNoAxis ? 0 : image.stride[axis]};
@@ -160,8 +174,8 @@ int lay_out(int role, bool reverse, Tiling& tiling) {
   // Loads take whole vectors, which two strips must not share.
   const bool is_tight = image.element_step != 0 || is_aligned(image, bytes, tiling, role, reverse);
   if (!is_tight) bytes += kVectorBytes - size;
+  const int units = int(divide_up(bytes, image.element_step != 0 ? size : kVectorBytes));
 
-  int strips = 1;
   for (Image::Loop& loop : image.loop) {
     if (loop.axis == kNoAxis) break;
     // Threads step from line to line as they do from run to run.
@@ -171,14 +185,9 @@ int lay_out(int role, bool reverse, Tiling& tiling) {
     if (!follows_runs && loop.axis != kAlong && pitch % kSectorBytes == 0) pitch += kVectorBytes;
     loop.pitch = image.pitch[loop.axis] = pitch;
     bytes = pitch * tiling.extent[loop.axis];
-    strips *= tiling.extent[loop.axis];
   }
 
-  // A team covers at least a cache line at a time.
-  const int fewest = floor_power_of_two(std::min(2 * units - 1, image.element_step != 0 ? 32 : 8));
-  const int lanes = std::max(fewest, tiling.threads / strips / fewest * fewest);
-  image.lanes = Divisor<int>(lanes);
-  image.teams = tiling.threads / lanes;
+  form_teams(units, tiling, image);
   return int(round_up(bytes, kVectorBytes)) + (is_tight ? 0 : kVectorBytes);
 }
 
@@ -267,15 +276,21 @@ void plan_tiling(const ScanPlan& plan, int state_bytes, const Hardware& hardware
   const bool shares_image = can_share_image(tiling);
   for (;; slots /= 2) {
     shape_tile(slots, tuning.scan_strip_bytes, size_of(plan.function.dtype), tiling);
+    tiling.movers = std::min(tiling.threads, tuning.scan_movers);
     tiling.states_offset = place_images(shares_image, plan.reverse, tiling);
     tiling.flags_offset = tiling.states_offset + tiling.threads * state_bytes;
     tiling.ticket_offset = tiling.flags_offset + tiling.threads;
     tiling.shared_bytes = tiling.ticket_offset + int(sizeof(uint32_t));
     const bool fits =
         tiling.states_offset <= tuning.scan_tile_bytes && tiling.shared_bytes <= kMaxSharedBytes;
-    if (fits || slots == 1) break;
+    if (fits || slots == 2) break;
   }
   count_tiles(tiling);
+
+  // With many tiles to a layer, those of the layer before have ended, and nothing waits.
+  const bool has_long_chains = tiling.tiles / tiling.layers < hardware.multiprocessors;
+  const int runs = int(divide_up(tiling.extent[kAlong], tiling.run_length));
+  tiling.fan_in = has_long_chains ? std::clamp(runs, 2, tuning.scan_fan_in) : 2;
 }
 
 }  // namespace torch_ext::gpu

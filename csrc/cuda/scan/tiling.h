@@ -31,7 +31,8 @@ struct Image {
   int pitch[kAxes];
   int offset;
 
-  // The image moves as strips, which two nested loops enumerate.
+  // The image moves as planes of rows of strips. A team of lanes takes every so many rows, which
+  // all have the same alignment.
   Axis strip_axis;
   int strip_unit;        // A strip has this many bytes for each step on strip_axis.
   int64_t element_step;  // Zero for a contiguous strip; otherwise, bytes between its elements.
@@ -39,9 +40,8 @@ struct Image {
     Axis axis;
     int pitch;
     int64_t stride;
-  } loop[2];
-  Divisor<int> lanes;  // Threads that share a strip.
-  int teams;           // Strips under way at once.
+  } loop[2];  // Rows, then planes.
+  Divisor<int> lanes, teams;
 };
 
 struct Tiling {
@@ -53,7 +53,7 @@ struct Tiling {
   // lines are single runs can there be more slots than threads.
   Divisor<int> inner_lines, runs;
   int slots;
-  int threads;
+  int threads, movers;
   // Whether each power-of-two group of a line's runs starts at a multiple of its size in slots.
   bool is_regular;
 
@@ -63,6 +63,7 @@ struct Tiling {
   int layers;
   int64_t tiles;
   int tile_lines;
+  int fan_in;  // See Tree::publish.
 
   // Shared memory: the images, a state and a flag for each thread, and the tile's number.
   int states_offset, flags_offset, ticket_offset, shared_bytes;

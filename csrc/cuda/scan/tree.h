@@ -86,16 +86,17 @@ class Tree {
         has_line_(has_line) {}
 
   TORCH_EXT_DEVICE State prefix(const Node<Op>& total) const {
-    Node<Op> node = sweep_up(total);
+    Node<Op> node = sweep_up(total, runs());
+    if (tile_.layer + 1 < tiling_.layers) publish(node);
     // The last run's node is no part of a prefix within the tile, so the carry takes its place.
-    if (tiling_.layers > 1) node = exchange(node);
+    const Node<Op> earlier = carry();
+    if (run_ == runs() - 1) node = earlier;
     barrier();
     put(node);
     barrier();
 
-    Node<Op> prefix{Op::identity(), false};
-    if (!has_line_) return prefix.state;
-    if (tile_.layer > 0) prefix = get(runs() - 1);
+    if (!has_line_) return Op::identity();
+    Node<Op> prefix = get(runs() - 1);
     TORCH_EXT_NOT_UNROLLED
     for (int covered = 0; covered != run_;) {
       covered += highest_bit(run_ - covered);
@@ -105,6 +106,7 @@ class Tree {
   }
 
  private:
+  static TORCH_EXT_DEVICE int lowest_bit(int n) { return n & -n; }
   static TORCH_EXT_DEVICE int highest_bit(int n) { return 1 << (31 - __builtin_clz(n)); }
 
   TORCH_EXT_DEVICE int runs() const { return tiling_.runs.value(); }
@@ -134,65 +136,75 @@ class Tree {
     return {bit_cast<State>(words), shuffle_up(node.restarts, distance) != 0};
   }
 
-  // This run's node, as far as the tile reaches.
-  TORCH_EXT_DEVICE Node<Op> sweep_up(Node<Op> node) const {
-    TORCH_EXT_NOT_UNROLLED
-    for (int half = 1; 2 * half <= runs(); half *= 2) {
-      const int place = (run_ + 1) & (2 * half - 1);
-      const int distance = half * tiling_.inner_lines.value();
-      Node<Op> left = node;
-      if (tiling_.is_regular && 2 * distance <= warp_size()) {
-        left = from_lane_below(node, distance);
-      } else {
-        // A node that is read here is finished, so no later write can change it.
-        if (place == half) put(node);
-        barrier();
-        if (place == 0 && has_line_) left = get(run_ - half);
+  // Builds nodes of up to `size` runs, and returns this run's.
+  TORCH_EXT_DEVICE Node<Op> sweep_up(Node<Op> node, int size) const {
+    const int lines = tiling_.inner_lines.value();
+    int half = 1;
+    if (tiling_.is_regular) {
+      TORCH_EXT_UNROLLED
+      for (int span = 2; span <= warp_size(); span *= 2) {
+        if (span > size || span * lines > warp_size()) break;
+        const Node<Op> left = from_lane_below(node, span / 2 * lines);
+        if ((run_ + 1) % span == 0) node = join(left, node);
+        half = span;
       }
-      if (place == 0) node = join(left, node);
+    }
+    TORCH_EXT_NOT_UNROLLED
+    for (; 2 * half <= size; half *= 2) {
+      const int place = (run_ + 1) & (2 * half - 1);
+      // A node that is read here is finished, so no later level writes to its place.
+      if (place == half) put(node);
+      barrier();
+      if (place == 0 && has_line_) node = join(get(run_ - half), node);
     }
     return node;
   }
 
-  // Publishes the tile's node. Returns the total of all earlier tiles to the line's last thread,
-  // and `node` to the others.
-  TORCH_EXT_DEVICE Node<Op> exchange(Node<Op> node) const {
-    const int layer = tile_.layer;
-    if (layer + 1 < tiling_.layers) {
-      const int trailing_ones = layer & ~(layer + 1);
-      const Node<Op> whole = gather<true>(node, trailing_ones);
-      if (is_last()) mailbox(0).post(whole);
-    }
-    const Node<Op> carry = gather<false>({Op::identity(), false}, layer);
-    return is_last() ? carry : node;
-  }
-
-  TORCH_EXT_DEVICE Mailbox<Op>& mailbox(int layers_back) const {
-    const int tile = tile_.number - layers_back * tiling_.layer_tiles.value();
-    return mailboxes_[int64_t{tile} * tiling_.tile_lines + line_];
-  }
-
   TORCH_EXT_DEVICE bool is_last() const { return has_line_ && run_ == runs() - 1; }
 
-  // Joins to `sum` the nodes that `bits` of the layer's number name: on its left from the lowest
-  // bit up, or on its right from the highest down. A line's threads wait for one node each.
-  template <bool kLeftwards>
-  TORCH_EXT_DEVICE Node<Op> gather(Node<Op> sum, int bits) const {
+  // For this line's total over `size` layers, the last of which is `back` before this tile's.
+  TORCH_EXT_DEVICE Mailbox<Op>& mailbox(int back, int size) const {
+    const int layer = tile_.layer - back;
+    // A fan-in of two posts only a tile's largest node. Otherwise, number all nodes in order.
+    const int64_t row = tiling_.fan_in == 2 ? layer : 2 * int64_t{layer} + 1 - size;
+    const int64_t tile = tile_.number + (row - tile_.layer) * tiling_.layer_tiles.value();
+    return mailboxes_[tile * tiling_.tile_lines + line_];
+  }
+
+  // Posts the largest node that ends with this tile, from the tile's total in its last run. Each
+  // round waits for up to fan_in equal parts at once, so that few waits follow one another.
+  TORCH_EXT_DEVICE void publish(Node<Op> node) const {
+    const int whole = lowest_bit(tile_.layer + 1), back = runs() - 1 - run_;
+    int size = 1;
     TORCH_EXT_NOT_UNROLLED
-    while (bits != 0) {
-      int mine = 0, count = 0;
-      TORCH_EXT_NOT_UNROLLED
-      for (; bits != 0 && count < runs(); ++count) {
-        const int bit = kLeftwards ? bits & -bits : highest_bit(bits);
-        if (count == run_) mine = bit;
-        bits -= bit;
-      }
+    while (size < whole) {
+      if (is_last() && tiling_.fan_in > 2) mailbox(0, size).post(node);
+      const int missing = whole >> (31 - __builtin_clz(size));
+      const int parts = missing < tiling_.fan_in ? missing : tiling_.fan_in;
+      if (has_line_ && back > 0 && back < parts) node = mailbox(back * size, size).await();
       barrier();
-      if (mine != 0 && has_line_) put(mailbox((tile_.layer & (mine - 1)) + 1).await());
+      node = sweep_up(node, parts);
+      size *= parts;
+    }
+    if (is_last()) mailbox(0, size).post(node);
+  }
+
+  // The total of all earlier tiles, for the line's last thread. Its threads wait for a node each.
+  TORCH_EXT_DEVICE Node<Op> carry() const {
+    Node<Op> sum{Op::identity(), false};
+    TORCH_EXT_NOT_UNROLLED
+    for (int left = __builtin_popcount(tile_.layer); left > 0; left -= runs()) {
+      barrier();
+      if (has_line_ && run_ < left) {
+        int end = tile_.layer;
+        TORCH_EXT_NOT_UNROLLED
+        for (int later = left - 1 - run_; later > 0; --later) end -= lowest_bit(end);
+        put(mailbox(tile_.layer - end + 1, lowest_bit(end)).await());
+      }
       barrier();
       if (is_last()) {
         TORCH_EXT_NOT_UNROLLED
-        for (int i = 0; i < count; ++i) sum = kLeftwards ? join(get(i), sum) : join(sum, get(i));
+        for (int i = 0; i < left && i < runs(); ++i) sum = join(sum, get(i));
       }
     }
     return sum;

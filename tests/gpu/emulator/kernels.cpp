@@ -41,9 +41,9 @@ class EmulatedQueue final : public Queue {
     const int architecture = draw(settings.architecture, 2 * kArchitectures);
     hardware_.tuning = architecture < kArchitectures
                            ? tuning_for(static_cast<Architecture>(architecture))
-                           : Tuning{2 << (architecture - kArchitectures), 20 << 10, 32, false};
-    hardware_.multiprocessors = 1;
-    machine.starts_blocks_in_order = hardware_.tuning.starts_blocks_in_order;
+                           : Tuning{2 << (architecture - kArchitectures), 32, 20 << 10, 32, 4};
+    hardware_.multiprocessors = 1 << 2 * draw(-1, 4);
+    machine.starts_blocks_in_order = architecture <= static_cast<int>(Architecture::Hopper);
     machine.warp_size = settings.warp_size >= 0 ? settings.warp_size : 32 << draw(-1, 2);
     machine.block_order = static_cast<Order>(draw(settings.order, 3));
     machine.thread_order = static_cast<Order>(draw(settings.order, 3));

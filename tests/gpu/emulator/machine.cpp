@@ -171,6 +171,7 @@ void run_grid(const Grid& grid, const std::function<void()>& thread) {
 }
 
 int warp_size() { return machine.assumed_warp_size ?: machine.warp_size; }
+bool starts_blocks_in_order() { return machine.starts_blocks_in_order; }
 int thread_index() { return current->index; }
 int thread_count() { return current->block->size; }
 uint32_t block_index() { return current->block->index; }

@@ -17,6 +17,7 @@
 namespace torch_ext::gpu {
 
 int warp_size();
+bool starts_blocks_in_order();
 int thread_index();
 int thread_count();
 uint32_t block_index();
@@ -33,9 +34,11 @@ void back_off();
 void start_copy(void* shared, const void* global, int bytes);
 void finish_copies();
 
-template <typename T>
-void start_copy(T* shared, const T* global) {
-  start_copy(shared, global, sizeof(T));
+constexpr bool can_start_copy(int bytes) { return bytes >= 4; }
+
+template <int kBytes>
+void start_copy(void* shared, const void* global) {
+  start_copy(shared, global, kBytes);
 }
 
 template <typename T>
