@@ -44,6 +44,7 @@ def run(settings: Settings) -> Iterator[Result]:
         **{f"GPU cumsum, {name}": partial(large_sums, shapes) for name, shapes in LAYOUTS.items()},
         "GPU cumsum, drawn shapes": drawn_sums,
         "GPU cumsum, reverse or exclusive": flagged_sums,
+        "GPU cumsum, against torch.compile": compiled_sums,
         "GPU cumsum, below 64 MiB": small_sums,
         "GPU cumsum, segments against none": segments,
         **{f"GPU {name}": partial(others, name) for name in ("cumprod", "logcumsumexp", "cummax")},
@@ -184,6 +185,16 @@ def flagged_sums(group: str, settings: Settings, rng: random.Random) -> Iterator
             ours = partial(torch_ext.cumsum, dim=1, **{flag: True})
             torch.testing.assert_close(ours(x), idiom(x), atol=1, rtol=0)
             yield race(group, flag, x, ours, {"torch": idiom})
+
+
+def compiled_sums(group: str, settings: Settings, rng: random.Random) -> Iterator[Result]:
+    for shape in [] if settings.quick else [(1, -1, 1), (-1, 1024, 1), (1, -1, 4), (1, -1, 4096)]:
+        x = draw(shape, torch.float32, 256 * MIB)
+        torch.compiler.reset()
+        ours = partial(torch_ext.cumsum, dim=1)
+        theirs = torch.compile(lambda x: x.cumsum(1), dynamic=False)
+        torch.testing.assert_close(ours(x), theirs(x), atol=2, rtol=0)
+        yield race(group, "", x, ours, {"torch.compile": theirs})
 
 
 def small_sums(group: str, settings: Settings, rng: random.Random) -> Iterator[Result]:

@@ -18,7 +18,7 @@ struct Tuning {
 
 enum class Architecture { Turing, Ampere, Hopper, Cdna, Rdna, Hygon };
 
-// Only Hopper's row is measured. The others follow from the size of their shared memory.
+// Each row follows from the size of the architecture's shared memory.
 constexpr Tuning tuning_for(Architecture architecture) {
   constexpr Tuning kTable[] = {
       /* Turing */ {128, 128, 20 << 10, 128, 32},

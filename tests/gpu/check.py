@@ -19,8 +19,16 @@ ROOT = Path(__file__).resolve().parents[2]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
 # The others compare with snapshots, which needs expecttest, and run on the CPU alone.
 TESTS = ["tests/gpu", "tests/ops", "--ignore-glob=*snapshots.py", "-k", "cuda or test_hardware"]
+GRAPH_TESTS = [
+    f"tests/graph/test_{name}.py" for name in ("override", "autocast", "compile_backend")
+]
+GRAPH_TESTS += ["-k", "cuda"]
 SANITIZED = {
-    "memcheck": ["tests/gpu/test_kernels.py", *ROOT.glob("tests/ops/test_*_differential.py")],
+    "memcheck": [
+        "tests/gpu/test_kernels.py",
+        "tests/ops/test_gcd_layouts.py",
+        "tests/ops/test_scan_differential.py",
+    ],
     "racecheck": ["tests/gpu/test_kernels.py"],
 }
 
@@ -62,9 +70,10 @@ class Report:
 
 def check_results(report):
     cores = len(os.sched_getaffinity(0))
-    workers = ["-n", str(min(cores // 2, 6))] if importlib.util.find_spec("xdist") else []
+    workers = ["-n", str(min(cores // 3, 5))] if importlib.util.find_spec("xdist") else []
     steps = [
         lambda: report.run("tests", [*PYTEST, *TESTS, "-m", "not slow", *workers]),
+        lambda: report.run("graph tests", [*PYTEST, *GRAPH_TESTS, *workers]),
         # In one process, since some take much of the GPU's memory.
         lambda: report.run("large tests", [*PYTEST, *TESTS, "-m", "slow"]),
     ]

@@ -22,10 +22,13 @@ BARRIERS = [
 
 def sums_are_right(**machine):
     """One long line, a narrow outer axis and a wide one, each over several tiles."""
-    for shape, order, architecture in itertools.product(
-        [(20_000,), (5000, 3), (700, 32)], emulation.ORDERS, ["hopper", "cdna"]
-    ):
-        emulate(order=order, architecture=architecture, **machine)
+    cases = itertools.product(
+        [(20_000,), (5000, 3), (600, 32), (1300, 4)],
+        emulation.ORDERS,
+        ["hopper", "cdna", "32 runs"],
+    )
+    for seed, (shape, order, architecture) in enumerate(cases):
+        emulate(seed, order=order, architecture=architecture, **machine)
         x = torch.randint(1000, shape)
         if not torch.equal(torch_ext.cumsum(x, 0), x.cumsum(0)):
             return False
