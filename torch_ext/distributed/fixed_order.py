@@ -55,9 +55,10 @@ def _bytes(flat: torch.Tensor) -> torch.Tensor:
 
 
 def _name_and_factor(op: Any) -> tuple[str, float]:
-    if not isinstance(op, dist.ReduceOp | dist.ReduceOp.RedOpType):
+    # A ReduceOp holds a RedOpType, and may hold a factor.
+    name = getattr(getattr(op, "op", op), "name", None)
+    if name is None:
         raise TypeError(f"reduce_scatter: op must be a torch.distributed.ReduceOp, not {op!r}")
-    name = getattr(op, "op", op).name
     if name != "PREMUL_SUM":
         return name, 1.0
     if not hasattr(op, "op"):

@@ -9,7 +9,10 @@ namespace {
 
 // When a host's ranks touch more than this, the output cannot stay in cache, and reading its old
 // contents in order to overwrite them only takes bandwidth.
-constexpr int64_t kStreamFromBytes = 48 << 20;
+constexpr int64_t kStreamFromBytes = 24 << 20;
+
+// Shorter chunks are bound by latency, which streaming adds to.
+constexpr int64_t kTrialFromBytes = 8 << 10;
 
 // A strided tensor passes through private memory, this much at a time.
 constexpr int64_t kSpareBytes = 256 << 10;
@@ -28,12 +31,7 @@ void Executor::run(const Call& call, const Schedule& schedule, const Request& re
   for (const Step& step : schedule.steps) greatest_lag = std::max(greatest_lag, step.lag);
   try {
     if (schedule.shared) find_shared_tensors();
-    for (int64_t turn = 0; turn < rounds_ + greatest_lag; ++turn) {
-      for (const Step& step : schedule.steps) {
-        const int64_t round = turn - step.lag;
-        if (round >= 0 && round < rounds_) run_step(step, round);
-      }
-    }
+    for (int64_t turn = 0; turn < rounds_ + greatest_lag; ++turn) run_turn(turn);
     if (!unfinished_.empty()) peers_.fail("the schedule leaves a transfer unfinished");
   } catch (...) {
     unfinished_.clear();
@@ -49,12 +47,12 @@ void Executor::lay_out() {
   reals_per_element_ = request.element_bytes / reduce::size_of(element);
   partial_bytes_ = reals_per_element_ * reduce::accumulator_size_of(element);
 
-  int64_t longest = 0;
+  longest_block_ = 0;
   for (int block = 0; block < peers_.members().size(); ++block) {
-    longest = std::max(longest, request.count_of(block));
+    longest_block_ = std::max(longest_block_, request.count_of(block));
   }
-  chunk_length_ = schedule_->chunk_length(longest, request.element_bytes, partial_bytes_);
-  rounds_ = (longest + chunk_length_ - 1) / chunk_length_;
+  chunk_length_ = schedule_->chunk_length(longest_block_, request.element_bytes, partial_bytes_);
+  rounds_ = (longest_block_ + chunk_length_ - 1) / chunk_length_;
   stage_bytes_ = round_up(schedule_->stage_slots * chunk_length_ * request.element_bytes, 64);
   copy_bytes_ =
       stage_bytes_ + round_up(schedule_->partial_slots * chunk_length_ * partial_bytes_, 64);
@@ -90,6 +88,23 @@ void Executor::release_shared_tensors() {
   // A peer that gave up in this very wait may have changed its tensor while this rank read it.
   peers_.monitor().read_notices();
   peers_.check(call_);
+}
+
+void Executor::run_turn(int64_t turn) {
+  StoreTrial& trial = trials_[static_cast<int>(schedule_->collective)][schedule_->shared];
+  const int64_t bytes =
+      std::min(chunk_length_, longest_block_ - turn * chunk_length_) * request_->element_bytes;
+  // Across hosts, the network sets the pace and reads the staging from this very core.
+  const bool on_trial = bytes >= kTrialFromBytes && peers_.members().hosts().size() == 1;
+  const bool timing = on_trial && trial.timing();
+  stream_to_peers_ = on_trial && trial.stream();
+
+  const auto start = timing ? Clock::now() : Clock::time_point();
+  for (const Step& step : schedule_->steps) {
+    const int64_t round = turn - step.lag;
+    if (round >= 0 && round < rounds_) run_step(step, round);
+  }
+  if (on_trial) trial.end_round(timing ? 1.0 * (Clock::now() - start).count() / bytes : 0);
 }
 
 void Executor::run_step(const Step& step, int64_t round) {
@@ -129,8 +144,7 @@ void Executor::copy(const Step& step, const Chunk& chunk) {
   const Block *from = strided_block(source, chunk), *to = strided_block(target, chunk);
   if (!from && !to) {
     char *into = address(target, chunk), *out_of = address(source, chunk);
-    const bool stream = stream_output_ && target.buffer == Buffer::Output;
-    if (into != out_of) kernels_.copy(into, out_of, chunk.length * bytes, stream);
+    if (into != out_of) kernels_.copy(into, out_of, chunk.length * bytes, streams(target));
     return;
   }
   char* packed = !to ? address(target, chunk) : !from ? address(source, chunk) : spare_chunk(0);
@@ -164,9 +178,8 @@ void Executor::reduce(const Step& step, const Chunk& whole) {
       if (from) from->read(start, length, bytes, operands_.back().data);
     }
     const cpu::ReduceOperand target = operand(step.target);
-    const bool stream = stream_output_ && step.target.buffer == Buffer::Output && !to;
     kernels_.reduce(request_->reduction, target, operands_.data(), operands_.size(),
-                    length * reals_per_element_, stream);
+                    length * reals_per_element_, !to && streams(step.target));
     if (to) to->write(start, length, bytes, target.data);
   }
 }
@@ -236,6 +249,12 @@ char* Executor::address(const Place& place, const Chunk& chunk) const {
 char* Executor::spare_chunk(size_t index) {
   while (spare_chunks_.size() <= index) spare_chunks_.emplace_back(kSpareBytes);
   return spare_chunks_[index].data();
+}
+
+bool Executor::streams(const Place& target) const {
+  const bool read_by_peers =
+      target.staged() || (schedule_->shared && schedule_->collective == Collective::AllReduce);
+  return read_by_peers ? stream_to_peers_ : stream_output_;
 }
 
 int Executor::bytes_in(Buffer buffer) const {

@@ -6,6 +6,7 @@
 #include "comm/core/peers.h"
 #include "comm/core/request.h"
 #include "comm/core/shared_heap.h"
+#include "comm/core/store_trial.h"
 
 namespace torch_ext::comm {
 
@@ -33,6 +34,7 @@ class Executor {
   void lay_out();
   void find_shared_tensors();
   void release_shared_tensors();
+  void run_turn(int64_t turn);
   void run_step(const Step& step, int64_t round);
   void copy(const Step& step, const Chunk& chunk);
   void reduce(const Step& step, const Chunk& chunk);
@@ -43,6 +45,7 @@ class Executor {
   const Block* strided_block(const Place& place, const Chunk& chunk) const;
   char* address(const Place& place, const Chunk& chunk) const;
   char* spare_chunk(size_t index);
+  bool streams(const Place& target) const;
   int bytes_in(Buffer buffer) const;
 
   Peers& peers_;
@@ -53,13 +56,15 @@ class Executor {
   // Signals count rounds over the group's whole life, so they never need resetting.
   uint64_t rounds_before_ = 0;
 
+  StoreTrial trials_[3][2];  // By collective, and by whether its tensors are shared.
+
   // The collective in progress.
   Call call_{};
   const Schedule* schedule_ = nullptr;
   const Request* request_ = nullptr;
   int partial_bytes_ = 0, reals_per_element_ = 1;
-  int64_t rounds_ = 0, chunk_length_ = 0, stage_bytes_ = 0, copy_bytes_ = 0;
-  bool stream_output_ = false;
+  int64_t longest_block_ = 0, rounds_ = 0, chunk_length_ = 0, stage_bytes_ = 0, copy_bytes_ = 0;
+  bool stream_output_ = false, stream_to_peers_ = false;
   std::vector<const char*> shared_tensors_;  // By seat.
   std::vector<int64_t> block_starts_;
   std::vector<Unfinished> unfinished_;

@@ -44,6 +44,7 @@ struct Desk {
 
   alignas(64) std::atomic<uint32_t> doorbell;  // A futex, for those who wait on any counter here.
   std::atomic<uint32_t> sleepers;
+  std::atomic<int> processor;  // One more than where this rank was last seen running.
 
   alignas(64) Counter finished;
   // One more than the seat that this rank sleeps on, or -1 while it waits for the network, or 0.
@@ -53,6 +54,7 @@ struct Desk {
   alignas(64) pthread_mutex_t presence;
   enum class State : uint32_t { Arriving, Present, Left, Dead };
   std::atomic<State> state;
+  Counter pulse;  // Beats at every tick, unless the process is frozen.
 
   // Each has a lower `from` than the one before, and ranks are never far apart, so few suffice.
   static constexpr uint32_t kNotices = 4;

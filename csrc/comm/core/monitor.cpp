@@ -1,9 +1,12 @@
 #include "comm/core/monitor.h"
 
 #include <cerrno>
+#include <utility>
 
 namespace torch_ext::comm {
 namespace {
+
+constexpr Notice kPulse{UINT64_MAX, ""};
 
 // Lists a transfer, for as long as it is waited on, where another thread can find it and wake it.
 bool wait_listed(Transfer& transfer, std::list<Transfer*>& list,
@@ -35,10 +38,18 @@ Monitor::Monitor(const Members& members, const HostMemory& memory, std::unique_p
   pthread_mutex_init(&desk_.presence, &attributes);
   pthread_mutexattr_destroy(&attributes);
 
+  for (int rank : members.neighbours()) neighbours_.push_back({rank});
+  const int hosts = members.hosts().size();
+  for (int host = 0; ring_ && host < hosts; ++host) {
+    const bool adjacent =
+        (host + 1) % hosts == members.host() || (members.host() + 1) % hosts == host;
+    if (adjacent) links_.push_back({host, {members.hosts()[host][0]}});
+  }
+
   std::unique_lock lock(mutex_);
   patroller_ = std::thread([this] { patrol(); });
   changed_.wait(lock, [&] { return desk_.state.load() != Desk::State::Arriving; });
-  for (int host : adjacent_hosts()) listeners_.emplace_back([this, host] { listen(host); });
+  for (Link& link : links_) link.listener = std::thread([this, &link] { listen(link); });
 }
 
 Monitor::~Monitor() {
@@ -50,7 +61,7 @@ Monitor::~Monitor() {
   }
   changed_.notify_all();
   patroller_.join();
-  for (std::thread& listener : listeners_) listener.join();
+  for (Link& link : links_) link.listener.join();
 }
 
 std::string Monitor::cause() const {
@@ -72,13 +83,28 @@ void Monitor::learn(uint64_t from, const std::string& cause) {
   notice.from = from;
   cause.copy(notice.cause, sizeof(notice.cause) - 1);
   desk_.notice_count.store(count + 1);
-  for (int host : adjacent_hosts()) {
-    try {
-      forwarded_.push_back(ring_->send(host, 0, &notice, sizeof(notice)));
-    } catch (const ConnectionLost&) {
-      // The notice reaches the hosts beyond that one from the other side.
-    }
+  for (const Link& link : links_) send(link, notice, forwarded_);
+}
+
+void Monitor::send(const Link& link, const Notice& notice,
+                   std::list<std::unique_ptr<Transfer>>& kept) {
+  try {
+    kept.push_back(ring_->send(link.host, 0, &notice, sizeof(notice)));
+  } catch (const ConnectionLost&) {
+    // The listener reports that, and the hosts beyond that one hear from their other side.
   }
+}
+
+int Monitor::silent_rank(Clock::duration silence) const {
+  const std::lock_guard lock(mutex_);
+  const auto since = Clock::now() - silence;
+  for (const Vitals& vitals : neighbours_) {
+    if (vitals.heard < since && vitals.rank != members_.rank()) return vitals.rank;
+  }
+  for (const Link& link : links_) {
+    if (link.vitals.heard < since) return link.vitals.rank;
+  }
+  return -1;
 }
 
 void Monitor::read_notices() {
@@ -108,6 +134,7 @@ void Monitor::patrol() {
       if (seat != members_.seat()) check_presence(seat);
     }
     lock.lock();
+    take_pulses();
     for (Transfer* transfer : awaited_) transfer->wake();
   }
   desk_.state.store(Desk::State::Left);
@@ -130,27 +157,35 @@ void Monitor::check_presence(int seat) {
             (state == Desk::State::Left ? " has left the group" : " has died or exited"));
 }
 
-void Monitor::listen(int host) {
-  try {
-    for (Notice notice;;) {
-      const auto transfer = ring_->receive(host, 0, &notice, sizeof(notice));
-      {
-        std::unique_lock lock(mutex_);
-        if (closing_ || !wait_listed(*transfer, listening_, lock)) return;
-      }
-      learn(notice.from, notice.cause);
-    }
-  } catch (const ConnectionLost&) {
-    // Its neighbours know better how far it got, but they may be gone too.
-    learn(announced_.load() + 1, members_.name(members_.hosts()[host][0]) + " has died or exited");
+void Monitor::take_pulses() {
+  desk_.pulse.fetch_add(1, std::memory_order_relaxed);
+  for (int seat = 0; seat < members_.seats(); ++seat) {
+    const uint64_t pulse = memory_.desk(seat).pulse.load(std::memory_order_relaxed);
+    if (pulse != neighbours_[seat].pulse) neighbours_[seat] = {neighbours_[seat].rank, pulse};
+  }
+  for (Link& link : links_) {
+    if (std::exchange(link.owed_a_pulse, false)) send(link, kPulse, link.pulses);
+    // All but the last two have been answered.
+    if (link.pulses.size() > 2) link.pulses.pop_front();
   }
 }
 
-std::vector<int> Monitor::adjacent_hosts() const {
-  if (!ring_) return {};
-  const int hosts = members_.hosts().size(), next = (members_.host() + 1) % hosts;
-  if (hosts == 2) return {next};
-  return {next, (members_.host() + hosts - 1) % hosts};
+void Monitor::listen(Link& link) {
+  try {
+    for (Notice notice;;) {
+      const auto transfer = ring_->receive(link.host, 0, &notice, sizeof(notice));
+      {
+        std::unique_lock lock(mutex_);
+        if (closing_ || !wait_listed(*transfer, listening_, lock)) return;
+        link.vitals.heard = Clock::now();
+        link.owed_a_pulse |= notice.from == kPulse.from;
+      }
+      if (notice.from != kPulse.from) learn(notice.from, notice.cause);
+    }
+  } catch (const ConnectionLost&) {
+    // Its neighbours know better how far it got, but they may be gone too.
+    learn(announced_.load() + 1, members_.name(link.vitals.rank) + " has died or exited");
+  }
 }
 
 }  // namespace torch_ext::comm

@@ -20,6 +20,8 @@
 
 namespace torch_ext::comm {
 
+using Clock = std::chrono::steady_clock;
+
 // How often the monitor looks around, and how often a waiting rank consults it.
 constexpr std::chrono::milliseconds kTick{50};
 
@@ -42,14 +44,34 @@ class Monitor {
   // A leader is about to tell other hosts that its own has entered this collective.
   void announce(uint64_t sequence) { announced_.store(sequence); }
 
+  // A rank of this host, or an adjacent leader, without a pulse for this long. Negative if none.
+  int silent_rank(Clock::duration silence) const;
+
   // Transfer::wait, but it returns false within a tick if the transfer is not over.
   bool wait_a_tick(Transfer& transfer);
 
  private:
+  struct Vitals {
+    int rank;
+    uint64_t pulse = 0;
+    Clock::time_point heard = Clock::now();
+  };
+
+  // An adjacent leader. Each side answers the other's pulse at its next tick, so that messages to a
+  // frozen one do not pile up.
+  struct Link {
+    int host;
+    Vitals vitals;
+    bool owed_a_pulse = true;
+    std::list<std::unique_ptr<Transfer>> pulses{};
+    std::thread listener{};
+  };
+
   void patrol();
   void check_presence(int seat);
-  void listen(int host);
-  std::vector<int> adjacent_hosts() const;
+  void take_pulses();
+  void listen(Link& link);
+  void send(const Link& link, const Notice& notice, std::list<std::unique_ptr<Transfer>>& kept);
 
   const Members& members_;
   const HostMemory& memory_;
@@ -60,12 +82,13 @@ class Monitor {
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   std::string cause_;
-  std::vector<std::unique_ptr<Transfer>> forwarded_;
+  std::list<std::unique_ptr<Transfer>> forwarded_;
+  std::vector<Vitals> neighbours_;  // By seat.
+  std::list<Link> links_;
   std::list<Transfer*> awaited_, listening_;
   bool closing_ = false;
 
   std::thread patroller_;
-  std::vector<std::thread> listeners_;
 };
 
 }  // namespace torch_ext::comm

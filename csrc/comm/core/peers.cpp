@@ -9,8 +9,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// A wait spins, then yields, because ranks often outnumber cores, and then sleeps.
-constexpr auto kSpinFor = 2us;
+// A wait spins, then yields, and then sleeps. Spinning must outlast a wake-up, or two ranks would
+// keep finding each other asleep; but ranks often outnumber cores, and then it only delays them.
+constexpr auto kSpinFor = 100us;
 constexpr auto kYieldFor = 500us;
 
 // A yield that takes this long went to a thread that computes, and cost a whole time slice, where
@@ -40,11 +41,25 @@ Peers::Peers(Members members, std::shared_ptr<const HostMemory> memory,
       interrupted_(interrupted),
       monitor_(members_, *memory_, std::move(ring)) {}
 
+bool Peers::has_own_processor() {
+  // The network's threads want one too.
+  if (members_.hosts().size() > 1) return false;
+  const int own = sched_getcpu() + 1;
+  if (desk().processor.load(std::memory_order_relaxed) != own) {
+    desk().processor.store(own, std::memory_order_relaxed);
+  }
+  int sharers = 0;
+  for (int seat = 0; seat < members_.seats(); ++seat) {
+    sharers += memory_->desk(seat).processor.load(std::memory_order_relaxed) == own;
+  }
+  return sharers == 1;
+}
+
 bool Peers::poll(const Counter& counter, uint64_t value) {
   const auto reached = [&] { return counter.load(std::memory_order_acquire) >= value; };
   const auto start = Clock::now();
   auto now = start;
-  for (; now - start < kSpinFor; now = Clock::now()) {
+  for (const bool spin = has_own_processor(); spin && now - start < kSpinFor; now = Clock::now()) {
     for (int i = 0; i < 16; ++i, relax()) {
       if (reached()) return true;
     }
@@ -72,9 +87,10 @@ void Peers::await_slowly(const Call& call, int seat, const Counter& counter, uin
     check_while_waiting(call);
     const auto overdue = Clock::now() - start - call.timeout;
     if (overdue < 0s) continue;
+    blame_a_frozen_rank(call);
 
-    // The rank to blame is the one at the end of the chain of waiting ranks. If that one is waiting
-    // for the network, it is about to give a better reason itself.
+    // The rank to blame is then the one at the end of the chain of waiting ranks. If that one is
+    // waiting for the network, it is about to give a better reason itself.
     int late = seat;
     for (int hops = 0; hops < members_.seats(); ++hops) {
       const int next = memory_->desk(late).awaited.load(std::memory_order_relaxed) - 1;
@@ -112,7 +128,11 @@ void Peers::await(const Call& call, const Message& message, bool for_host) {
   try {
     while (!monitor_.wait_a_tick(*message.transfer)) {
       check_while_waiting(call);
-      if (Clock::now() - start < call.timeout + (collective ? kGrace : 0ms)) continue;
+      const auto overdue = Clock::now() - start - call.timeout;
+      if (overdue < 0s) continue;
+      if (collective) blame_a_frozen_rank(call);
+      // The peer may itself be waiting, and then a rank nearer to the cause is about to name it.
+      if (collective && overdue < kGrace) continue;
       if (message.peer < 0) time_out(call, "the other ranks");
       std::string awaited = members_.name(message.peer);
       for (const std::vector<int>& host : members_.hosts()) {
@@ -132,6 +152,11 @@ void Peers::await(const Call& call, const Message& message, bool for_host) {
 void Peers::check_while_waiting(const Call& call) {
   check(call);
   if (interrupted_()) fail(members_.name(members_.rank()) + " was interrupted");
+}
+
+void Peers::blame_a_frozen_rank(const Call& call) {
+  const int frozen = monitor_.silent_rank(std::max(call.timeout / 2, kGrace));
+  if (frozen >= 0) time_out(call, members_.name(frozen) + ", which does not respond");
 }
 
 void Peers::time_out(const Call& call, const std::string& awaited) {

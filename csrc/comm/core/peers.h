@@ -13,7 +13,6 @@
 
 namespace torch_ext::comm {
 
-using Clock = std::chrono::steady_clock;
 using Timeout = std::chrono::milliseconds;
 
 // Called by a waiting thread at every tick.
@@ -69,8 +68,10 @@ class Peers {
 
  private:
   void await_slowly(const Call& call, int seat, const Counter& counter, uint64_t value);
+  bool has_own_processor();
   bool poll(const Counter& counter, uint64_t value);
   void check_while_waiting(const Call& call);
+  void blame_a_frozen_rank(const Call& call);
   [[noreturn]] void time_out(const Call& call, const std::string& awaited);
   bool set_broken(const std::string& cause);
 
