@@ -46,7 +46,9 @@ def _groups(names: Sequence[str]) -> dict[str, dist.ProcessGroup]:
 def _checked_call(case: Case, name: str, group: dist.ProcessGroup) -> Callable[[], object]:
     collective, count, dtype = case
     size = group.size()
-    allocate = partial(torch_ext.distributed.empty, group=group) if name == "shared" else torch.empty
+    allocate = (
+        partial(torch_ext.distributed.empty, group=group) if name == "shared" else torch.empty
+    )
     whole = allocate(count, dtype=dtype).fill_(1)
     part = allocate(count // size, dtype=dtype).zero_()
     reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor

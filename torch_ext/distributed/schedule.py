@@ -29,10 +29,12 @@ Rounds
 
 Start and end
     No step runs until every rank has finished the previous collective and entered this one: the
-    ranks agree on a header first. Staging memory then holds nothing. A rank returns after its last
-    step, by when it must have finished every transfer that it started. Its staging memory and
-    signals outlive it, so it need not wait for its readers. With `Schedule.shared`, the executor
-    also holds each rank back until all on its host have run their last step.
+    ranks agree on a header first. (A short collective stages its input sooner, in memory that
+    nothing else is using, which no step can tell.) Staging memory then holds nothing. A rank
+    returns after its last step, by when it must have finished every transfer that it started. Its
+    staging memory and signals outlive it, so it need not wait for its readers. With
+    `Schedule.shared`, the executor also holds each rank back until all on its host have run their
+    last step.
 """
 
 from __future__ import annotations

@@ -38,11 +38,14 @@ void merge_other_hosts(Peers& peers, const Call& call, Summary& summary) {
 
 }  // namespace
 
-Summary agree(Peers& peers, const Call& call, const Header& header) {
+void post_header(Peers& peers, const Call& call, const Header& header) {
   Desk& desk = peers.desk();
   auto& post = desk.headers[call.sequence % 2];
   post.content = header;
   desk.publish(post.sequence, call.sequence);
+}
+
+Summary agree(Peers& peers, const Call& call) {
   if (peers.members().hosts().size() == 1) return summarize_host(peers, call);
 
   auto& verdict = peers.memory().desk(0).verdicts[call.sequence % 2];
@@ -50,7 +53,7 @@ Summary agree(Peers& peers, const Call& call, const Header& header) {
     Summary summary = summarize_host(peers, call);
     merge_other_hosts(peers, call, summary);
     verdict.content = summary;
-    desk.publish(verdict.sequence, call.sequence);
+    peers.desk().publish(verdict.sequence, call.sequence);
   } else {
     peers.await(call, 0, verdict.sequence, call.sequence);
   }

@@ -8,8 +8,11 @@ namespace torch_ext::comm {
 
 constexpr int kAgreementTag = kTransferTags;
 
-// Returns the same summary on every rank. Afterwards, the headers of the host's ranks can be read.
-Summary agree(Peers& peers, const Call& call, const Header& header);
+void post_header(Peers& peers, const Call& call, const Header& header);
+
+// Waits for all ranks' headers. Returns the same summary on every rank. Afterwards, the headers of
+// the host's ranks can be read.
+Summary agree(Peers& peers, const Call& call);
 
 inline const Header& posted_header(const Peers& peers, const Call& call, int seat) {
   return peers.memory().desk(seat).headers[call.sequence % 2].content;

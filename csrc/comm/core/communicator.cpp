@@ -44,13 +44,17 @@ Communicator::Communicator(Parts parts)
 
 Communicator::~Communicator() { heap_->retire(); }
 
-// Calls body(call, summary) if the ranks agree, and returns a dissent only if it lies ahead.
-template <typename Body>
-Summary Communicator::collective(const Header& header, Timeout timeout, Body&& body) {
+// Calls early(call) while the header travels, and body(call, summary) if the ranks agree. It
+// returns a dissent only if that lies ahead.
+template <typename Early, typename Body>
+Summary Communicator::collective(const Header& header, Timeout timeout, Early&& early,
+                                 Body&& body) {
   const Call call{collectives_finished() + 1, timeout};
   try {
     peers_.check(call);
-    const Summary summary = agree(peers_, call, header);
+    post_header(peers_, call, header);
+    early(call);
+    const Summary summary = agree(peers_, call);
     if (summary.unanimous()) {
       body(call, summary);
     } else if (!summary.dissent_lies_ahead()) {
@@ -77,27 +81,37 @@ void Communicator::run(std::span<Request> requests, Timeout timeout) {
 
   bool agreed = true;
   for (Request& request : requests) {
-    const auto execute = [&](const Call& call, const Summary& summary) {
-      if (!agreed || request.header.count == 0) return;
-      Copies copies;
-      if (request.overlapping) {
+    const bool moves_data = agreed && request.header.count > 0;
+    const auto begin = [&](const Call& call, bool shared) {
+      const int64_t bytes = request.header.count * request.element_bytes;
+      executor_.begin(call, repertoire_.choose(request.collective, shared, bytes), request);
+    };
+    // With a shared input here, the schedule depends on what the other ranks have.
+    const bool known = request.header.heap_offset == kNotShared;
+    Copies copies;
+    const auto early = [&](const Call& call) {
+      if (moves_data && request.overlapping) {
         for (Block& input : request.inputs) input = copies.copy(input, request.element_bytes);
       }
-      const int64_t bytes = request.header.count * request.element_bytes;
-      executor_.run(call, repertoire_.choose(request.collective, summary.all_shared, bytes),
-                    request);
+      if (moves_data && known) begin(call, false);
+    };
+    const auto execute = [&](const Call& call, const Summary& summary) {
+      if (moves_data && !known) begin(call, summary.all_shared);
+      if (moves_data) executor_.finish();
     };
     // After a dissent that lies ahead, the rest are only compared, to find it and name it.
-    agreed &= collective(request.header, timeout, execute).unanimous();
+    agreed &= collective(request.header, timeout, early, execute).unanimous();
   }
   if (!agreed) peers_.fail("ranks disagree on the tensors that they coalesce");
 }
 
 void Communicator::run(const Header& header, Timeout timeout,
                        const std::function<void(const Call&)>& move_data) {
-  collective(header, timeout, [&](const Call& call, const Summary&) {
-    if (move_data) move_data(call);
-  });
+  collective(
+      header, timeout, [](const Call&) {},
+      [&](const Call& call, const Summary&) {
+        if (move_data) move_data(call);
+      });
 }
 
 void Communicator::exchange(const Request& request, bool check_sizes, Timeout timeout) {

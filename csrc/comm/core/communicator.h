@@ -46,8 +46,8 @@ class Communicator {
   uint64_t collectives_finished() const { return peers_.desk().finished.load(); }
 
  private:
-  template <typename Body>
-  Summary collective(const Header& header, Timeout timeout, Body&& body);
+  template <typename Early, typename Body>
+  Summary collective(const Header& header, Timeout timeout, Early&& early, Body&& body);
   void compare_sizes(const Request& request, Timeout timeout);
   void move_blocks(const Call& call, const Request& request);
 

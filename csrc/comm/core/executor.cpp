@@ -1,6 +1,7 @@
 #include "comm/core/executor.h"
 
 #include <algorithm>
+#include <span>
 
 #include "comm/core/agreement.h"
 
@@ -22,11 +23,29 @@ constexpr int64_t kMostPadding = 1024;
 
 }  // namespace
 
-void Executor::run(const Call& call, const Schedule& schedule, const Request& request) {
+void Executor::begin(const Call& call, const Schedule& schedule, const Request& request) {
   call_ = call;
   schedule_ = &schedule;
   request_ = &request;
   lay_out();
+
+  // Peers may still be reading the previous collective's staging, but not that of the one before.
+  const bool is_short = rounds_ == 1 && copy_bytes_ <= kShortStagingBytes;
+  staging_offset_ = (is_short ? call.sequence % 2 : 2) * kShortStagingBytes;
+  stream_to_peers_ = false;
+  steps_begun_ = 0;
+  if (!is_short || schedule.shared) return;
+  for (const Step& step : schedule.steps) {
+    const bool stages = step.action == Action::Copy && step.target.staged() &&
+                        step.sources[0].buffer == Buffer::Input;
+    if (step.lag > 0 || !(stages || step.action == Action::Signal)) break;
+    run_step(step, 0);
+    ++steps_begun_;
+  }
+}
+
+void Executor::finish() {
+  const Schedule& schedule = *schedule_;
   int greatest_lag = 0;
   for (const Step& step : schedule.steps) greatest_lag = std::max(greatest_lag, step.lag);
   try {
@@ -100,7 +119,7 @@ void Executor::run_turn(int64_t turn) {
   stream_to_peers_ = on_trial && trial.stream();
 
   const auto start = timing ? Clock::now() : Clock::time_point();
-  for (const Step& step : schedule_->steps) {
+  for (const Step& step : std::span(schedule_->steps).subspan(turn == 0 ? steps_begun_ : 0)) {
     const int64_t round = turn - step.lag;
     if (round >= 0 && round < rounds_) run_step(step, round);
   }
@@ -234,7 +253,8 @@ const Block* Executor::strided_block(const Place& place, const Chunk& chunk) con
 char* Executor::address(const Place& place, const Chunk& chunk) const {
   const int seat = peers_.members().seat_of(place.rank), bytes = bytes_in(place.buffer);
   if (place.staged()) {
-    return peers_.memory().staging(seat) + chunk.round % schedule_->depth * copy_bytes_ +
+    return peers_.memory().staging(seat) + staging_offset_ +
+           chunk.round % schedule_->depth * copy_bytes_ +
            (place.buffer == Buffer::Partial ? stage_bytes_ : 0) +
            (place.slot + chunk.position) * chunk_length_ * bytes;
   }

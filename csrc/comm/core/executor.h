@@ -1,4 +1,4 @@
-// Runs a schedule, once the ranks have agreed on the request.
+// Runs schedules.
 #pragma once
 
 #include <vector>
@@ -15,7 +15,12 @@ class Executor {
   Executor(Peers& peers, SharedHeap& heap, Kernels kernels)
       : peers_(peers), heap_(heap), kernels_(kernels), rank_(peers.members().rank()) {}
 
-  void run(const Call& call, const Schedule& schedule, const Request& request);
+  // May come before the ranks have agreed, so that a short collective's data travels beside its
+  // header: it runs the first steps, as far as they only stage the input and say so.
+  void begin(const Call& call, const Schedule& schedule, const Request& request);
+
+  // Runs what is left of the collective that was begun.
+  void finish();
 
  private:
   // What one round handles of one block.
@@ -64,6 +69,8 @@ class Executor {
   const Request* request_ = nullptr;
   int partial_bytes_ = 0, reals_per_element_ = 1;
   int64_t longest_block_ = 0, rounds_ = 0, chunk_length_ = 0, stage_bytes_ = 0, copy_bytes_ = 0;
+  int64_t staging_offset_ = 0;
+  size_t steps_begun_ = 0;
   bool stream_output_ = false, stream_to_peers_ = false;
   std::vector<const char*> shared_tensors_;  // By seat.
   std::vector<int64_t> block_starts_;

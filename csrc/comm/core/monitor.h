@@ -33,7 +33,7 @@ class Monitor {
   ~Monitor();
 
   bool dooms(uint64_t sequence) const { return sequence >= doomed_from_.load(); }
-  std::string cause() const;
+  std::string cause() const;  // Empty while nothing is doomed.
 
   // Records and passes on a cause, unless one is known that dooms as much.
   void learn(uint64_t from, const std::string& cause);

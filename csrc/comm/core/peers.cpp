@@ -174,7 +174,9 @@ void Peers::fail_on_lost_connection(const Call& call, int peer) {
   check(call);
   const std::string lost = members_.name(members_.rank()) + " lost its connection to " +
                            (peer < 0 ? "another rank" : members_.name(peer));
-  fail(monitor_.dooms(sequence) ? lost + ", and " + monitor_.cause() : lost);
+  // Other hosts may know that a leader is gone without knowing that this collective needed it.
+  const std::string known = monitor_.cause();
+  fail(known.empty() ? lost : lost + ", and " + known);
 }
 
 bool Peers::set_broken(const std::string& cause) {

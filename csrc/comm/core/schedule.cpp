@@ -17,7 +17,8 @@ int64_t Schedule::staging_bytes() const {
   constexpr int64_t kWidestElement = 16, kPadding = 2 * 64;
   const int64_t slots = depth * (stage_slots + partial_slots);
   const int64_t wanted = slots * std::min(chunk_bytes, kStagingBytes);
-  return std::max(slots * kWidestElement, std::min(wanted, kStagingBytes)) + depth * kPadding;
+  return 2 * kShortStagingBytes + depth * kPadding +
+         std::max(slots * kWidestElement, std::min(wanted, kStagingBytes));
 }
 
 void Schedule::check_bounds(const Members& members) const {

@@ -10,6 +10,8 @@
 namespace torch_ext::comm {
 
 constexpr int64_t kStagingBytes = 15 << 20;
+// Each rank's staging starts with two areas of this size, which short collectives use in turns.
+constexpr int64_t kShortStagingBytes = 8 << 10;
 constexpr int kSignalTags = 64;
 constexpr int kTransferTags = 256;
 
