@@ -7,6 +7,8 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "cpu/isa.h"
+#include "cpu/pages.h"
+#include "ops/operands.h"
 #include "ops/override.h"
 
 namespace py = pybind11;
@@ -114,6 +116,11 @@ PYBIND11_MODULE(_C, module) {
   module.def("direct_call", &direct_call);
   module.def("add_override", &add_override);
   module.def("enable_overrides", &enable_overrides);
+  module.def("prefer_huge_pages", [](const at::Tensor& fresh) {
+    if (fresh.is_cpu() && is_plain_memory(fresh)) {
+      cpu::prefer_huge_pages(fresh.mutable_data_ptr(), fresh.nbytes());
+    }
+  });
   module.def("instruction_set", [] { return cpu::isa_name(cpu::current_isa()); });
 #ifdef TORCH_EXT_WITH_COMM
   comm::bind(module);

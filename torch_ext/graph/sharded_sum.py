@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from torch_ext._extension import _C
+
 
 def sharded_cumsum(
     arguments: dict[str, Any],
@@ -37,7 +39,11 @@ def sharded_cumsum(
         # One by one, each carry is exactly the last output of the rank before, so that sums of
         # non-negative values never decrease.
         sums.add_(sum(earlier[1:], start=earlier[0]))
-    return sums.to(dtype)
+    if wide == dtype:
+        return sums
+    result = torch.empty_like(sums, dtype=dtype)
+    _C.prefer_huge_pages(result)
+    return result.copy_(sums)
 
 
 def _accumulator(dtype: torch.dtype, device: torch.device) -> torch.dtype:

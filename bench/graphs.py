@@ -1,0 +1,144 @@
+"""Unchanged torch code on our kernels: compiled, under the override, and on a sharded DTensor."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+import torch_ext
+from bench.harness import Call, Result, Settings, race
+from torch_ext._extension import build_info
+from torch_ext.distributed.launch import run_ranks
+from torch_ext.graph.table import OPS
+
+_RANKS = 2
+
+
+def run(settings: Settings) -> Iterator[Result]:
+    if missing := {"gcd", "scan"} - set(build_info.families):
+        print(f"graphs: this build leaves out {' and '.join(sorted(missing))}")
+        return
+    suites = {"sharded cumsum": _sharded, "override, 16 elements": _small_overrides}
+    if not settings.quick:
+        suites["compiled flip-cumsum-flip"] = _compiled_flips
+        suites["compiled, other rewrites"] = _compiled_others
+        suites["compiled, smallest rewrites"] = _compiled_smallest
+    for group, suite in suites.items():
+        if settings.wants(group):
+            yield from suite(group, settings)
+
+
+def _race_inductor(group: str, name: str, model: Callable[..., Tensor], *inputs: Tensor) -> Result:
+    def call_of(backend: str) -> Call:
+        function = torch.compile(model, backend=backend, dynamic=False, fullgraph=True)
+        if not inputs[0].requires_grad:
+            return lambda: function(*inputs)
+        return lambda: torch.autograd.grad(function(*inputs), inputs, inputs[0].detach())
+
+    torch.compiler.reset()
+    ours, theirs = call_of("torch_ext"), call_of("inductor")
+    torch.testing.assert_close(ours(), theirs(), rtol=1e-3, atol=1e-3)
+    return race(group, f"{name}, {list(inputs[0].shape)}", ours, {"Inductor": theirs})
+
+
+def _compiled_flips(group: str, settings: Settings) -> Iterator[Result]:
+    rng = settings.random(group)
+    odd = (rng.randrange(100, 900), rng.randrange(100, 900))
+    for shape, dim in [((1 << 20,), 0), ((1024, 1024), 1), (odd, 0), (odd, 1), ((4096, 4096), 1)]:
+        yield _race_inductor(
+            group, f"dim {dim}", lambda x, d=dim: x.flip(d).cumsum(d).flip(d), torch.rand(shape)
+        )
+
+
+def _compiled_others(group: str, settings: Settings) -> Iterator[Result]:
+    rng = settings.random(group)
+    shape = (rng.randrange(200, 900), rng.randrange(200, 900))
+    x, n = torch.rand(shape) * 0.02 + 0.99, torch.randint(1 << 20, shape)
+    trained = x.clone().requires_grad_()
+    cases: list[tuple[str, Callable[..., Tensor], Tensor]] = [
+        ("exclusive", lambda x: F.pad(x.cumsum(1), (1, 0))[:, :-1] * x, x),
+        ("exclusive, returned as a slice", lambda x: F.pad(x.cumsum(1), (1, 0))[:, :-1], x),
+        ("cast from bfloat16", lambda x: x.float().cumsum(1), x.bfloat16()),
+        ("positions of a mask", lambda n: (n > 9).int().cumsum(1) * (n > 9), n),
+        ("int64 rows", lambda n: n.cumsum(1), n),
+        ("cummax", lambda x: x.cummax(1).values, x),
+        ("gcd", lambda n: torch.gcd(n, n + 360), n),
+        ("cumsum, backward too", lambda x: x.cumsum(1), trained),
+        ("cumprod, backward too", lambda x: x.cumprod(1), trained),
+        ("logcumsumexp, backward too", lambda x: x.logcumsumexp(1), trained),
+    ]
+    for case in cases:
+        yield _race_inductor(group, *case)
+
+
+def _compiled_smallest(group: str, settings: Settings) -> Iterator[Result]:
+    """Each op at the size from which the table says that it gains."""
+    settings.random(group)
+    for op in OPS:
+        if op.faster_from is None:
+            continue
+        shape = (op.faster_from // 64, 64)
+        x, n = torch.rand(shape), torch.randint(100, shape)
+        if op.family == "gcd":
+            yield _race_inductor(group, op.name, lambda a, b: torch.gcd(a, b), n, n.flip(1))
+        else:
+            yield _race_inductor(group, op.name, lambda x, op=op: getattr(x, op.name)(1), x)
+        if op.name == "cumsum":
+            yield _race_inductor(group, "cumsum of int64", lambda n: n.cumsum(1), n)
+
+
+def _small_overrides(group: str, settings: Settings) -> Iterator[Result]:
+    settings.random(group)
+    x, n, repeats = torch.rand(16), torch.randint(1, 100, (16,)), 500
+    out = torch.empty_like(x)
+    calls = {
+        "cumsum": lambda: torch.cumsum(x, 0),
+        "cumsum with out": lambda: torch.cumsum(x, 0, out=out),
+        "cummax": lambda: torch.cummax(x, 0),
+        "gcd": lambda: torch.gcd(n, n),
+    }
+    for name, call in calls.items():
+
+        def plain(call: Call = call) -> None:
+            for _ in range(repeats):
+                call()
+
+        def overridden(plain: Call = plain) -> None:
+            with torch_ext.override():
+                plain()
+
+        many = race(group, name, overridden, {"torch": plain})
+        peers = {"torch": many.peers["torch"] / repeats}
+        yield Result(group, name, many.seconds / repeats, peers, rival=False)
+
+
+def _sharded(group: str, settings: Settings) -> Iterator[Result]:
+    times = run_ranks(_RANKS, _time_shards, backend="gloo")
+    for case in times[0]:
+        ours, theirs = (max(rank[case][i] for rank in times) for i in range(2))
+        yield Result(group, case, ours, {"DTensor": theirs})
+
+
+def _time_shards() -> dict[str, list[float]]:
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    mesh, times = init_device_mesh("cpu", (_RANKS,)), {}
+    for shape, dim in [((1 << 24,), 0), ((4096, 4096), 0), ((4096, 4096), 1)]:
+        x = distribute_tensor(torch.rand(shape), mesh, [Shard(dim)])
+        torch.testing.assert_close(
+            torch_ext.cumsum(x, dim).full_tensor(), x.cumsum(dim).full_tensor()
+        )
+        samples: dict[Callable[..., Tensor], list[float]] = {torch_ext.cumsum: [], torch.cumsum: []}
+        for _ in range(5):
+            for cumsum, seconds in samples.items():
+                dist.barrier()
+                start = time.perf_counter()
+                cumsum(x, dim)
+                seconds.append(time.perf_counter() - start)
+        case = f"float32 {list(shape)} along {dim}, {_RANKS} ranks over Gloo"
+        times[case] = [statistics.median(seconds) for seconds in samples.values()]
+    return times
