@@ -124,7 +124,8 @@ def _sharded(group: str, settings: Settings) -> Iterator[Result]:
 
 
 def _time_shards() -> dict[str, list[float]]:
-    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Shard, distribute_tensor
 
     mesh, times = init_device_mesh("cpu", (_RANKS,)), {}
     for shape, dim in [((1 << 24,), 0), ((4096, 4096), 0), ((4096, 4096), 1)]:

@@ -8,8 +8,7 @@ import torch
 try:
     from onnx_ir import DataType, Value, tensor
     from onnx_ir.tensor_adapters import from_torch_dtype, to_torch_dtype
-    from onnxscript import INT64, script
-    from onnxscript import opset18 as op
+    from onnxscript import INT64, opset18, script
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f"torch_ext.onnx needs {error.name}; run: pip install onnx onnxscript", name=error.name
@@ -18,6 +17,10 @@ except ModuleNotFoundError as error:
 from torch_ext.graph.table import OPS, Op, named_arguments
 
 __all__ = ["translations"]
+
+# Its annotations leave out the numbers and the exporter's values that it takes here.
+op: Any = opset18
+_Integers: Any = INT64[...]  # type: ignore[misc]
 
 
 def translations() -> dict[Callable[..., Any], Callable[..., Any]]:
@@ -56,9 +59,7 @@ def _result_type(overload: Any, arguments: dict[str, Any]) -> DataType:
     if arguments["dtype"] not in (None, -1):
         return DataType(arguments["dtype"])
 
-    def stand_in(x: Any) -> Any:
-        if not isinstance(x, Value):
-            return x
+    def stand_in(x: Any) -> torch.Tensor:
         return torch.empty((1,) * len(x.shape), dtype=to_torch_dtype(x.dtype), device="meta")
 
     required = [a for a in overload._schema.arguments if not a.has_default_value()]
@@ -99,7 +100,7 @@ def _lengths_to_offsets(lengths: Any) -> Any:
 
 
 @script()
-def _euclid(first: INT64[...], second: INT64[...]) -> INT64[...]:  # type: ignore[type-arg,valid-type]
+def _euclid(first: _Integers, second: _Integers) -> _Integers:
     # On negated magnitudes, as that of -2^63 does not fit. A pair stops at -1 as well as at 0,
     # because the remainder of -2^63 by -1 traps.
     zeros = (first + second) * 0

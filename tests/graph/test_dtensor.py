@@ -12,6 +12,7 @@ from functools import cache, partial
 import pytest
 import torch
 import torch.distributed as dist
+from torch._dynamo.utils import counters
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.testing import assert_close
@@ -42,7 +43,7 @@ def seeded(function):
 def on_ranks(tmp_path_factory):
     path = str(tmp_path_factory.mktemp("dtensor") / "store")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch.distributed.tensor", "torch._dynamo", "pytest"])
+    context.set_forkserver_preload(["torch.distributed.tensor", "torch._inductor.compile_fx"])
     ranks = [ProcessPoolExecutor(1, context, join, (rank, path)) for rank in range(RANKS)]
 
     def run(function, *arguments):
@@ -203,6 +204,8 @@ def integers():
         assert_part_of(offsets, torch_ext.lengths_to_offsets(a), placement)
     quarters = DTensor.from_local(a, mesh_of(4), [Partial()])
     assert_part_of(torch_ext.gcd(quarters, 6), torch_ext.gcd(4 * a, 6), Replicate())
+    with torch.inference_mode():  # Composite overloads then reach DTensor whole.
+        assert_part_of(torch_ext.gcd(12, spread(a, Shard(1))), torch_ext.gcd(a, 12), Shard(1))
     out = spread(a, Shard(1))
     torch_ext.cumsum(out, 1, out=out)
     assert_part_of(out, a.cumsum(1), Shard(1))
@@ -241,7 +244,7 @@ def compiled():
     def model(x):
         return torch_ext.cumsum(x, 0, exclusive=True) * 2
 
-    x = torch.randn(8, 3, requires_grad=True)
+    x = torch.randn(9, 3, requires_grad=True)
     part = spread(x, Shard(0)).requires_grad_()
     result = torch.compile(model, backend="aot_eager", fullgraph=True)(part)
     assert_part_of(result, model(x), Shard(0))
@@ -251,6 +254,21 @@ def compiled():
 
 def test_under_compile(on_ranks):
     on_ranks(compiled)
+
+
+def cached():
+    x = torch.arange(8)
+    for hits in (0, 1):
+        torch.compiler.reset()
+        counters.clear()
+        result = torch.compile(lambda x: torch_ext.cumsum(x, 0))(spread(x, Shard(0), Replicate()))
+        assert_close(result.full_tensor(), x.cumsum(0))
+        assert counters["inductor"]["fxgraph_cache_hit"] >= hits
+
+
+@pytest.mark.slow
+def test_ranks_that_share_a_cache_get_their_own_graphs(on_ranks):
+    on_ranks(cached)
 
 
 def test_every_op_that_reaches_a_graph_has_a_row_and_a_rule():

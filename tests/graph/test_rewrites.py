@@ -78,6 +78,18 @@ def test_what_is_left_to_inductor():
     assert_expected_inline(" | ".join(left), """cumsum | cumsum | gcd | gcd""")
 
 
+def test_nodes_without_fake_values_are_left_alone():
+    module = make_fx(lambda x: x.flip(0).cumsum(0).flip(0), tracing_mode="fake")(floats())
+    source, *_ = module.graph.nodes
+    del source.meta["val"]
+    rewrite(module.graph)
+    assert [describe(n) for n in list(module.graph.nodes)[1:-1]] == [
+        "flip",
+        "ours.cumsum()",
+        "flip",
+    ]
+
+
 def test_lcm_still_wraps():
     a, b = (torch.full(SHAPE, n, dtype=torch.int32) for n in (65537, 65539))
     assert "lcm" not in rewritten(torch.lcm, a, b)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._guards import TracingContext
 from torch._ops import OpOverload
 from torch._prims_common import make_contiguous_strides_for
 from torch.distributed.device_mesh import DeviceMesh
@@ -23,6 +24,8 @@ Placements = tuple[Placement, ...]
 
 def _run(op: Op, overload: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The result is sharded as the operands are. Lines are gathered only where they must be."""
+    if TracingContext.try_get() is not None:
+        _cache_graphs_by_rank()
     arguments = named_arguments(overload, args, kwargs)
     tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
     mesh = _common_mesh(op, tensors)
@@ -55,6 +58,17 @@ def _run(op: Op, overload: OpOverload, args: tuple[Any, ...], kwargs: dict[str, 
         return _wrap(_move(local, _spec(mesh, working, whole), final), mesh, final, whole)
 
     return tree_map(finish, results, wholes)
+
+
+def _cache_graphs_by_rank() -> None:
+    """A traced graph holds its rank's place, but torch's cache keys leave that out.
+
+    Ranks that share a cache would run each other's graphs. Dynamo comes here before it makes a key.
+    """
+    config: Any = getattr(torch.compiler, "config", None)  # Older releases cache no such graphs.
+    suffix = f" rank {torch.distributed.get_rank()}"
+    if hasattr(config, "cache_key_tag") and not config.cache_key_tag.endswith(suffix):
+        config.cache_key_tag += suffix
 
 
 def _common_mesh(op: Op, tensors: dict[str, Tensor]) -> DeviceMesh:

@@ -111,9 +111,14 @@ def _redirect_sizes(node: Node, to: Node) -> None:
     for reader in [user for user in node.users if user.target is aten.sym_size.int]:
         size = to.meta["val"].size(reader.args[1])
         with node.graph.inserting_before(reader):
-            read = node.graph.call_function(reader.target, (to, reader.args[1]))
+            read = node.graph.call_function(aten.sym_size.int, (to, reader.args[1]))
         read.meta["val"] = size
         reader.target, reader.args = operator.add, (read, int(reader.meta["val"] - size))
+
+
+def has_values(node: Node) -> bool:
+    """Nodes that another pass has just added may lack their fake values."""
+    return all("val" in n.meta for n in (node, *node.all_input_nodes))
 
 
 def values_of(node: Node) -> Node | None:
@@ -188,7 +193,7 @@ def _dtype(node: Node) -> torch.dtype:
 
 def _only_user(node: Node) -> Node | None:
     users = [user for user in node.users if user.target is not aten.sym_size.int]
-    return users[0] if len(users) == 1 else None
+    return users[0] if len(users) == 1 and has_values(node) and has_values(users[0]) else None
 
 
 def _is_private(node: Node) -> bool:
@@ -211,7 +216,7 @@ def _is_one_longer(longer: Node, shorter: Node, axis: int) -> bool:
 def _is_filled(node: Node, value: float) -> bool:
     while node.target in _RESHAPES:
         node = node.all_input_nodes[0]
-    return node.target is aten.full.default and node.args[1] == value
+    return node.target is aten.full.default and bool(node.args[1] == value)
 
 
 def _is_exact(before: torch.dtype, after: torch.dtype) -> bool:

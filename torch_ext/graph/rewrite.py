@@ -11,7 +11,7 @@ from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from torch_ext._extension import build_info
-from torch_ext.graph.fusion import Scan, values_of
+from torch_ext.graph.fusion import Scan, has_values, values_of
 from torch_ext.graph.table import OPS, Op, named_arguments
 
 aten = torch.ops.aten
@@ -40,7 +40,7 @@ def swap_before_autograd(graph: Graph) -> None:
         if op is None or not node.kwargs.keys() <= {"input", "dim", "dtype"}:
             continue
         given = {**dict(zip(("input", "dim"), node.args, strict=False)), **node.kwargs}
-        source, dim = given.pop("input"), given.pop("dim")
+        source, dim = given.pop("input"), given.pop("dim", None)
         x = source.meta.get("example_value")
         if type(x) is not FakeTensor or not x.requires_grad or not isinstance(dim, int):
             continue
@@ -54,7 +54,7 @@ def rewrite(graph: Graph) -> None:
     """Rewrites a functional graph of ATen ops whose nodes hold their fake values."""
     for node in list(graph.nodes):
         op = _BY_TARGET.get(node.target) if node.op == "call_function" else None
-        if op is None or not node.users:
+        if op is None or not node.users or not has_values(node):
             continue
         if op.family == "scan":
             _rewrite_scan(op, node)
@@ -135,11 +135,11 @@ def _replace(
 
 
 def _evaluate(target: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The fake result, or None where our op refuses what torch's took, such as a rare dtype."""
+    """The fake result, or None where our op refuses what torch's took: a rare dtype, say."""
     try:
         with args[0].fake_mode:
             return target(*args, **kwargs)
-    except TypeError:
+    except (TypeError, RuntimeError):
         return None
 
 
