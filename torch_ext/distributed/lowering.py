@@ -78,16 +78,20 @@ class Lowering:
         self._own_slots = range(topology.size)
         self._receives: list[Step] = []
         self._homes: dict[int, tuple[int, int]] = {}
+        """The PARTIAL slot in which a later phase expects each position, and until which lag."""
         self._published: set[int] = set()
+        """The results that are already staged for the host."""
 
         has_network = len(topology.hosts) > 1
         self.depth = 3 if has_network else 2
         self.slots = dict.fromkeys((Buffer.STAGE, Buffer.PARTIAL), 0)
         if len(topology.host_of(rank)) > 1:
-            self.slots[Buffer.STAGE] = 0 if shared and not has_network else topology.size
+            if has_network or not shared:
+                self.slots[Buffer.STAGE] = topology.size
+            # What passes from one phase to the next is in no caller's tensor, shared or not.
             if sum(phase.level is Level.HOST for phase in phases) > 1:
-                reduces = collective is not Collective.ALL_GATHER
-                self.slots[Buffer.PARTIAL if reduces else Buffer.STAGE] = topology.size
+                gathers = collective is Collective.ALL_GATHER
+                self.slots[Buffer.STAGE if gathers else Buffer.PARTIAL] = topology.size
 
         forwards = [] if collective is Collective.ALL_GATHER else list(phases)
         backwards = [] if collective is Collective.REDUCE_SCATTER else list(phases)[::-1]
@@ -104,10 +108,11 @@ class Lowering:
             body[:0] = self._reduce(phase, tag, lags[tag], is_last, replicated and is_last)
         for tag, phase in enumerate(backwards, len(forwards)):
             body += self._hand_out(phase, tag, lags[tag])
-        if not phases:
+        if not phases and collective is Collective.ALL_GATHER:
+            body.append(self._keep_own_block(0))
+        elif not phases:
+            # A lone rank still has PREMUL_SUM's factor to apply.
             body.append(Reduce((rank,), _place(Buffer.OUTPUT), (_place(Buffer.INPUT),)))
-            if collective is Collective.ALL_GATHER:
-                body[0] = self._keep_own_block(0)
         self.steps = (*self._receives, *body)
 
     def _reduce(
@@ -141,9 +146,8 @@ class Lowering:
                 sources[me] = _INPUT
             else:
                 sources[me] = self._make_homes(merge.positions, done, in_host)
-            for blocks, places in self._runs(
-                merge.positions, target, *(sources[r] for r in merge.ranks)
-            ):
+            operands = [sources[rank] for rank in merge.ranks]
+            for blocks, places in self._runs(merge.positions, target, *operands):
                 steps.append(Reduce(blocks, places[0], places[1:], done))
         return steps
 
