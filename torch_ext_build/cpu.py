@@ -4,7 +4,13 @@ from torch_ext_build.sources import CSRC
 
 KERNELS = CSRC / "cpu" / "kernels"
 
-KERNEL_FLAGS = ["-O3", "-fno-math-errno", "-Wno-psabi"]
+KERNEL_FLAGS = [
+    *("-O3", "-fno-math-errno", "-Wno-psabi"),
+    # GCC otherwise keeps any struct of more than a few vectors in memory. Clang ignores these.
+    "--param=sra-max-scalarization-size-Ospeed=8192",
+    "--param=sra-max-propagations=1024",
+    "-Wno-unused-command-line-argument",
+]
 
 _AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2", "-mlzcnt"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512cd", "-mavx512dq", "-mavx512vl"]

@@ -9,7 +9,7 @@
 
 namespace torch_ext {
 
-// 2^k for a whole k from -1022 to 1023.
+// 2^k for a whole k from -1022 to 1023, and zero for -1023.
 template <typename V>
 TORCH_EXT_INLINE V power_of_two(V k) {
   return bit_cast<V>(bits_of(k + (0x1p52 + 1023)) << 52);
@@ -39,20 +39,22 @@ struct Scaled {
   // The exponent is -0 because the compiler may drop x + -0, but not x + 0.
   static TORCH_EXT_INLINE Scaled plain(Value x) { return {x, splat<V>(-0.0)}; }
 
-  // The same number, with a mantissa that is moderate.
+  // The same number, with a mantissa that is moderate. Infinity and NaN get an exponent that no
+  // run of small factors can make negative.
   TORCH_EXT_INLINE Scaled rescaled(double bound) const {
     const auto moderate = is_moderate(mantissa, bound);
     if (Lanes<V>::all(moderate)) return *this;
-    const V shift =
-        select(moderate, splat<V>(-0.0), clamp(exponent_of(magnitude(mantissa)), -1022, 1022));
+    const V size = magnitude(mantissa);
+    const V shift = select(moderate, splat<V>(-0.0), clamp(exponent_of(size), -1022, 1022));
     return {select(moderate, mantissa, times_real(mantissa, power_of_two(-shift))),
-            exponent + shift};
+            exponent + select(size < kInfinity, shift, splat<V>(0x1p50))};
   }
 
   // Rounded to a double, once: where the first product is inexact, the second is 0 or infinite.
+  // Far below the range the first factor is zero, which spares processors a slow underflow.
   TORCH_EXT_INLINE Value value() const {
     const V last = clamp(exponent, -1000, 1000);
-    const V first = clamp(exponent - last, -1000, 1000);
+    const V first = clamp(exponent - last, -1023, 1000);
     return times_real(times_real(mantissa, power_of_two(first)), power_of_two(last));
   }
 

@@ -102,18 +102,9 @@ def test_sums_never_decrease_and_a_zero_repeats_the_output(dtype, shape):
 
 @pytest.mark.cpu_only
 def test_sums_follow_the_documented_order_on_every_instruction_set():
-    def network(group):
-        if len(group) == 1:
-            return group
-        first, second = network(group[: len(group) // 2]), network(group[len(group) // 2 :])
-        return first + [first[-1] + value for value in second]
-
     x = torch.randn(4096, dtype=torch.float64)
-    expected, prefix = [], 0.0
-    for tile in x.view(-1, 32, 8).tolist():
-        carry = 0.0
-        for group in map(network, tile):
-            expected += [prefix + (carry + value) for value in group]
-            carry += group[-1]
-        prefix += carry
-    assert torch_ext.cumsum(x, 0).tolist() == expected
+    expected = [0.0]
+    for tile in x.view(-1, 32).tolist():
+        prefix = expected[-1]
+        expected += [prefix + total for total in itertools.accumulate(tile)]
+    assert torch_ext.cumsum(x, 0).tolist() == expected[1:]

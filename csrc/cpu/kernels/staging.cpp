@@ -168,8 +168,25 @@ struct Axis {
   }
 };
 
+// Rows of kBytes to 2 * kBytes each, as two moves that overlap.
+template <int kBytes, typename T>
+void move_short_rows(T* to, const T* from, Axis outer, int64_t bytes) {
+  if constexpr (kBytes > sizeof(T)) {
+    if (bytes < kBytes) return move_short_rows<kBytes / 2>(to, from, outer, bytes);
+  }
+  for (int64_t i = 0; i < outer.size; ++i) {
+    auto* out = reinterpret_cast<char*>(to + i * outer.to);
+    auto* in = reinterpret_cast<const char*>(from + i * outer.from);
+    std::memcpy(out, in, kBytes);
+    std::memcpy(out + bytes - kBytes, in + bytes - kBytes, kBytes);
+  }
+}
+
 template <typename T>
 void move_elements(T* to, const T* from, Axis outer, Axis inner) {
+  if (inner.to == 1 && inner.from == 1 && inner.size * sizeof(T) <= 64) {
+    return move_short_rows<32>(to, from, outer, inner.size * sizeof(T));
+  }
   if (inner.size < 8 && outer.size > inner.size) std::swap(outer, inner);
   for (int64_t i = 0; i < outer.size; ++i) {
     move_line(to + i * outer.to, inner.to, from + i * outer.from, inner.from, inner.size);

@@ -139,7 +139,8 @@ TORCH_EXT_INLINE V load_lanes(const void* from, int first, int end) {
   V v{};
   TORCH_EXT_UNROLL
   for (int i = 0; i < kLanesOf<V>; ++i) {
-    if (first <= i && i < end) v[i] = load<ElementOf<V>>(static_cast<const ElementOf<V>*>(from) + i);
+    if (first <= i && i < end)
+      v[i] = load<ElementOf<V>>(static_cast<const ElementOf<V>*>(from) + i);
   }
   return v;
 #endif
@@ -167,9 +168,11 @@ TORCH_EXT_INLINE void store_lanes(void* to, V v, int first, int end) {
 template <typename To, typename V>
 TORCH_EXT_INLINE Vector<To, kLanesOf<V>> convert(V v) {
 #if defined(__AVX2__)
-  // GCC would convert each half on its own.
+  // GCC would convert each half, or even each lane, on its own.
   if constexpr (std::is_same_v<To, double> && std::is_same_v<V, Vector<float, kVectorBytes / 8>>) {
     return TORCH_EXT_X86(cvtps_pd)(v);
+  } else if constexpr (std::is_same_v<To, float> && std::is_same_v<V, Vector<double>>) {
+    return TORCH_EXT_X86(cvtpd_ps)(v);
   }
 #endif
   return __builtin_convertvector(v, Vector<To, kLanesOf<V>>);

@@ -12,7 +12,6 @@ template <typename Value>
 struct Extremum : ScanOperator<Value> {
   using typename Extremum::ScanOperator::Inputs;
   using typename Extremum::ScanOperator::Position;
-  static constexpr bool kExact = true;
   static constexpr bool kWritesPositions = true;
 
   // Bits to invert on the way in and out. The sign of a float, or all of an integer, turns the

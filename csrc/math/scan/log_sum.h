@@ -48,21 +48,31 @@ struct Exponentials {
   }
 };
 
-template <typename Value>
-struct LogSum : ScanOperator<Value> {
-  using typename LogSum::ScanOperator::Inputs;
-  using typename LogSum::ScanOperator::Position;
+// The part that the two operators below share.
+template <typename Value, int kInputs>
+struct ExponentialSum : ScanOperator<Value, kInputs> {
   static constexpr bool kHasPlainCase = true;
+  static constexpr bool kIdentityIsPlain = false;
 
   using State = Exponentials<Value>;
 
   static TORCH_EXT_INLINE State identity() { return State::none(); }
+  static TORCH_EXT_INLINE State combine(State first, State then) { return first + then; }
+  static TORCH_EXT_INLINE Value compress(State state) { return state.sum; }
+  static TORCH_EXT_INLINE State expand(Value sum) { return {sum, splat<LaneOf<Value>>(0)}; }
+};
+
+template <typename Value>
+struct LogSum : ExponentialSum<Value, 1> {
+  using typename LogSum::ScanOperator::Inputs;
+  using typename LogSum::ScanOperator::Position;
+  using State = Exponentials<Value>;
+
   static TORCH_EXT_INLINE auto is_plain(const Inputs& x) { return State::is_on_level_zero(x[0]); }
   template <bool kPlain>
   static TORCH_EXT_INLINE State lift(const Inputs& x, Position) {
     return State::template of<kPlain>(x[0]);
   }
-  static TORCH_EXT_INLINE State combine(State first, State then) { return first + then; }
   static TORCH_EXT_INLINE Value project(State state, const Inputs&) {
     return log_plus(state.sum, state.level);
   }
@@ -71,25 +81,21 @@ struct LogSum : ScanOperator<Value> {
 // From inputs (g, y, x), the sum over s up to t of g[s] * e^(x[t] - y[s]): the derivative of
 // LogSum, in either mode. A term with an infinite y counts as zero.
 template <typename Value>
-struct SoftmaxSum : ScanOperator<Value, 3> {
+struct SoftmaxSum : ExponentialSum<Value, 3> {
   using typename SoftmaxSum::ScanOperator::Inputs;
   using typename SoftmaxSum::ScanOperator::Position;
   using V = LaneOf<Value>;
-  static constexpr bool kHasPlainCase = true;
-
   using State = Exponentials<Value>;
 
-  static TORCH_EXT_INLINE State identity() { return State::none(); }
   static TORCH_EXT_INLINE auto is_plain(const Inputs& in) { return State::is_on_level_zero(in[1]); }
   template <bool kPlain>
   static TORCH_EXT_INLINE State lift(const Inputs& in, Position) {
     const State weight = State::template of<kPlain>(-in[1]);
     if constexpr (kPlain) return {weight.sum * in[0], weight.level};
     const auto absent = magnitude(weight.level) == kInfinity;
-    return {select(absent, identity().sum, weight.sum * in[0]),
-            select(absent, identity().level, weight.level)};
+    return {select(absent, State::none().sum, weight.sum * in[0]),
+            select(absent, State::none().level, weight.level)};
   }
-  static TORCH_EXT_INLINE State combine(State first, State then) { return first + then; }
   static TORCH_EXT_INLINE Value project(State state, const Inputs& in) {
     const V power = select(state.level == -kInfinity, splat<V>(0), state.level + real_part(in[2]));
     const Scaled<V> factor = scaled_exp(clamp(power, -1400, 1400));

@@ -26,20 +26,37 @@ struct ScanOperator {
   static constexpr int kInputs = kInputCount;
   using Inputs = Value[kInputs];
 
-  // Whether every grouping gives the same bits, which leaves an engine free to choose.
-  static constexpr bool kExact = false;
   // Whether state.position is a second output.
   static constexpr bool kWritesPositions = false;
   // Whether start(initial) exists, to stand for the identity where the caller gives a value.
   static constexpr bool kTakesInitial = false;
-  // Whether is_plain(inputs) exists. Where that mask holds, lift<true> returns what lift<false>
-  // would, but with constant fields, so that the compiler drops their share of combine.
-  static constexpr bool kHasPlainCase = false;
 
-  // The same state with its fields back in range. Between two calls an engine may combine up to
-  // eight lifted states and two settled ones.
+  // The same state with its fields back in range. Engines call it on each state that they go on
+  // to combine again.
   template <typename State>
   static TORCH_EXT_INLINE State settle(State state) {
+    return state;
+  }
+
+  // Optionally, a shortcut for ordinary values. A state is plain if some of its fields are known
+  // constants: compress leaves those out and expand puts them back, so that the compiler drops
+  // their arithmetic. Folding lift<true> without settling gives the same numbers as the general
+  // way, provided that is_plain holds for all inputs, and stays_plain for every fourth state.
+  static constexpr bool kHasPlainCase = false;
+  // Whether is_plain may be assumed of inputs that were floats.
+  static constexpr bool kFloatsArePlain = false;
+  // Whether the identity survives compress and expand as a later operand of combine.
+  static constexpr bool kIdentityIsPlain = true;
+  template <typename State>
+  static TORCH_EXT_INLINE auto stays_plain(State) {
+    return V{} == V{};
+  }
+  template <typename State>
+  static TORCH_EXT_INLINE State compress(State state) {
+    return state;
+  }
+  template <typename State>
+  static TORCH_EXT_INLINE State expand(State state) {
     return state;
   }
 };

@@ -5,20 +5,20 @@
 
 namespace torch_ext {
 
-// Eight factors and two settled states make 8 * 24 + 2 * 100 bits, within what Scaled allows.
-constexpr double kFactorBound = 0x1p24;
-constexpr double kSettledBound = 0x1p100;
+// Three factors and two settled states make 3 * 48 + 2 * 128 bits, within what Scaled allows.
+constexpr double kFactorBound = 0x1p48;
+constexpr double kSettledBound = 0x1p128;
 
 template <typename Value>
 struct Product : ScanOperator<Value> {
   using typename Product::ScanOperator::Inputs;
   using typename Product::ScanOperator::Position;
   static constexpr bool kHasPlainCase = true;
+  static constexpr bool kFloatsArePlain = true;
 
   using State = Scaled<Value>;
 
   static TORCH_EXT_INLINE State identity() { return State::plain(constant<Value>(1)); }
-  static TORCH_EXT_INLINE auto is_plain(const Inputs& x) { return is_moderate(x[0], kFactorBound); }
   template <bool kPlain>
   static TORCH_EXT_INLINE State lift(const Inputs& x, Position) {
     return kPlain ? State::plain(x[0]) : State::plain(x[0]).rescaled(kFactorBound);
@@ -26,6 +26,13 @@ struct Product : ScanOperator<Value> {
   static TORCH_EXT_INLINE State combine(State first, State then) { return first * then; }
   static TORCH_EXT_INLINE State settle(State state) { return state.rescaled(kSettledBound); }
   static TORCH_EXT_INLINE Value project(State state, const Inputs&) { return state.value(); }
+
+  static TORCH_EXT_INLINE auto is_plain(const Inputs& x) { return is_moderate(x[0], kFactorBound); }
+  static TORCH_EXT_INLINE auto stays_plain(State state) {
+    return is_moderate(state.mantissa, kSettledBound);
+  }
+  static TORCH_EXT_INLINE Value compress(State state) { return state.mantissa; }
+  static TORCH_EXT_INLINE State expand(Value mantissa) { return State::plain(mantissa); }
 };
 
 // Wraps, as torch's does.
@@ -33,7 +40,6 @@ template <typename Value>
 struct IntegerProduct : ScanOperator<Value> {
   using typename IntegerProduct::ScanOperator::Inputs;
   using typename IntegerProduct::ScanOperator::Position;
-  static constexpr bool kExact = true;
 
   struct State {
     Value product;

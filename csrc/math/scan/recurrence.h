@@ -13,6 +13,7 @@ struct Recurrence : ScanOperator<Value, 3> {
   using Number = Scaled<Value>;
   static constexpr bool kTakesInitial = true;
   static constexpr bool kHasPlainCase = true;
+  static constexpr bool kFloatsArePlain = true;
 
   // Without this the third input is not read.
   bool weighted;
@@ -30,9 +31,6 @@ struct Recurrence : ScanOperator<Value, 3> {
   static TORCH_EXT_INLINE State start(Value initial) {
     return {identity().gate, Number::plain(initial).rescaled(kSettledBound)};
   }
-  static TORCH_EXT_INLINE auto is_plain(const Inputs& in) {
-    return is_moderate(in[0], kSettledBound) & is_moderate(in[1], kFactorBound);
-  }
   template <bool kPlain>
   TORCH_EXT_INLINE State lift(const Inputs& in, Position) const {
     Number b = Number::plain(in[0]), a = Number::plain(in[1]);
@@ -49,9 +47,31 @@ struct Recurrence : ScanOperator<Value, 3> {
   }
   TORCH_EXT_INLINE Value project(State state, const Inputs& in) const {
     Number h = state.h;
+    // The usual case rounds as the general one does, short of overflow that the result shares.
+    if (Lanes<LaneOf<Value>>::all(h.exponent == 0.0)) {
+      const Value total = transposed ? h.mantissa + in[0] : h.mantissa;
+      return weighted ? total * in[2] : total;
+    }
     if (transposed) h = h + Number::plain(in[0]).rescaled(kSettledBound);
     if (weighted) h = h * Number::plain(in[2]).rescaled(kSettledBound);
     return h.value();
+  }
+
+  static TORCH_EXT_INLINE auto is_plain(const Inputs& in) {
+    return is_moderate(in[0], kSettledBound) & is_moderate(in[1], kFactorBound);
+  }
+  static TORCH_EXT_INLINE auto stays_plain(State state) {
+    return is_moderate(state.gate.mantissa, kSettledBound) &
+           is_moderate(state.h.mantissa, kSettledBound);
+  }
+  struct Plain {
+    Value gate, h;
+  };
+  static TORCH_EXT_INLINE Plain compress(State state) {
+    return {state.gate.mantissa, state.h.mantissa};
+  }
+  static TORCH_EXT_INLINE State expand(Plain plain) {
+    return {Number::plain(plain.gate), Number::plain(plain.h)};
   }
 };
 

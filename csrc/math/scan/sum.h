@@ -1,7 +1,5 @@
 #pragma once
 
-#include <type_traits>
-
 #include "math/scan/operator.h"
 
 namespace torch_ext {
@@ -11,7 +9,6 @@ template <typename Value>
 struct Sum : ScanOperator<Value> {
   using typename Sum::ScanOperator::Inputs;
   using typename Sum::ScanOperator::Position;
-  static constexpr bool kExact = std::is_integral_v<typename Lanes<LaneOf<Value>>::Scalar>;
 
   struct State {
     Value total;
@@ -42,12 +39,9 @@ struct DoubleSum : ScanOperator<Value> {
   };
 
   static TORCH_EXT_INLINE State identity() { return {constant<Value>(0), constant<Value>(0)}; }
-  static TORCH_EXT_INLINE auto is_plain(const Inputs& x) { return magnitude(x[0]) < kHuge; }
   template <bool kPlain>
   static TORCH_EXT_INLINE State lift(const Inputs& x, Position) {
-    // The compiler may drop x + -0, but not x + 0.
-    if constexpr (kPlain) return {x[0], -constant<Value>(0)};
-    return {ordinary_part(x[0]), huge_part(x[0])};
+    return kPlain ? expand(x[0]) : State{ordinary_part(x[0]), huge_part(x[0])};
   }
   static TORCH_EXT_INLINE State combine(State first, State then) {
     return {first.ordinary + then.ordinary, first.huge + then.huge};
@@ -55,6 +49,11 @@ struct DoubleSum : ScanOperator<Value> {
   static TORCH_EXT_INLINE Value project(State state, const Inputs&) {
     return state.ordinary + times_real(state.huge, splat<V>(0x1p64));
   }
+
+  static TORCH_EXT_INLINE auto is_plain(const Inputs& x) { return magnitude(x[0]) < kHuge; }
+  static TORCH_EXT_INLINE Value compress(State state) { return state.ordinary; }
+  // The compiler may drop x + -0, but not x + 0.
+  static TORCH_EXT_INLINE State expand(Value total) { return {total, -constant<Value>(0)}; }
 
  private:
   static constexpr double kHuge = 0x1p960;

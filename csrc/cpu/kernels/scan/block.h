@@ -1,13 +1,14 @@
 // The CPU scan engine: the order in which it combines, and the unit of work that it does it in.
 //
-// From the start of its segment, a line is cut into tiles, and a tile into groups. Output t is
+// From the start of its segment, a line is cut into tiles of a fixed length. Output t is
 //
-//   prefix ∘ (carry ∘ network[t])
+//   (the earlier tiles' totals, folded in order) ∘ (its own tile up to t, folded in order)
 //
-// where the network is Sklansky's over the group, the carry folds the tile's earlier groups, and
-// the prefix folds the earlier tiles. These lengths are fixed, so every bit of the result is the
-// same for any strides, batch, vector width and number of threads. A sum in this order never
-// decreases on non-negative terms, and repeats itself on a zero.
+// so every bit of the result is the same for any strides, batch, vector width and number of
+// threads. A sum in this order never decreases on non-negative terms, and repeats itself on a zero.
+//
+// Lanes never exchange values. With enough lines, each lane walks a line, in one pass. Otherwise
+// each lane takes a tile of one line: a first pass finds the totals, and a second the outputs.
 #pragma once
 
 #include <cstdint>
@@ -16,56 +17,59 @@
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 
-constexpr int kGroup = 8;
-constexpr int kTile = 256;
+constexpr int kTile = 32;
+// Blocks may end at any multiple of this from the start of a segment.
+constexpr int kStride = 8;
 
-// Consecutive groups of one tile. Only a segment's last group may be short.
+// Consecutive steps of one segment.
 struct Piece {
   int32_t begin, count;  // Within the block.
-  int64_t position;      // Of its first element, along the scanned axis.
   int64_t segment;
-  bool starts_segment, starts_tile;
-  bool feeds_prefix;  // It ends a tile, and the segment goes on.
+  uint8_t phase;  // Steps of its first tile that came before it.
+  bool starts_segment, ends_segment;
 };
 
 struct Stream {
-  char* data = nullptr;   // The first element in scan order.
-  int64_t row_bytes = 0;  // Across: from one position to the next.
+  char* data = nullptr;  // The first lane's first step.
+  // Along, from one lane to the next; across, from one step to the next.
+  int64_t row_bytes = 0;
 };
 
-// As much of a scan as fits in cache, with every operand contiguous in the direction of the lanes.
-// "Along", lanes hold consecutive positions, and the block is whole tiles of one line or of
-// several laid end to end. "Across", lanes hold `width` neighbouring lines.
+// A matrix of lanes by steps. In every operand it is contiguous "along" the steps, downwards for a
+// reverse scan, or else "across" the lanes.
 struct Block {
   bool along, reverse, exclusive;
-  int32_t count;  // Of positions.
-  int32_t width;
+  int64_t width;  // In lanes.
   const Piece* pieces;
-  const Piece* pieces_end;
+  int64_t piece_count;
 
-  DType element;  // Of the inputs, the output and the initial values.
+  int64_t origin;                  // The first step's index along the scanned axis.
+  const int64_t* leads = nullptr;  // If lanes are tiles: how many steps each is past the origin.
+
   Stream input[3], output, positions;
-  Stream initials;  // One row per piece, or null.
+  Stream initials;  // Null, or a row per piece that has one value per line.
 
   // Scratch, in the operator's own format.
-  void* states;  // carry ∘ network, for every position.
-  void* totals;  // Of the tiles that feed the prefix.
-  void* carry;   // Across: kept from one block to the next.
+  void* progress;  // Per vector of lanes; kept from one block to the next.
+  void* totals;    // Per piece and vector.
 };
 
-// An operator's loops. Only the last two need earlier blocks, which lets threads share a line.
+// An operator's loops.
 class BlockScanner {
  public:
-  // Fills in the states and totals.
-  virtual void scan_tiles(const Block& block) const = 0;
-  // Moves the prefix past the block.
-  virtual void advance(const Block& block, void* prefix) const = 0;
-  // Does that too, and writes the outputs.
-  virtual void finish(const Block& block, void* prefix) const = 0;
+  virtual void write_outputs(const Block& block) const = 0;
 
-  DType element;
+  // Where the prefixes are not yet known, these come first. No piece may then span two tiles.
+  virtual void find_totals(const Block& block) const = 0;
+  // Both hand `prefix` to the block, and move it past the block. It is one state per vector for
+  // lines, and one state for tiles, of which lane i has tiles[i].
+  virtual void fold_lines(const Block& block, void* prefix) const = 0;
+  virtual void fold_tiles(const Block& block, const Piece* tiles, void* prefix) const = 0;
+
+  DType element;  // Of the inputs, the output and the initial values.
   int lanes;
-  int state_bytes;  // Of all lanes together.
+  int state_bytes, progress_bytes;  // Per vector.
+  int cost;                         // Of an element, roughly, where that of a sum is one.
 
  protected:
   ~BlockScanner() = default;

@@ -7,21 +7,20 @@
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 namespace {
 
-// Sizes in 8-byte fields of state.
-constexpr int64_t kBlockFields = 2048;     // Fits the first-level cache.
-constexpr int64_t kChainedFields = 16384;  // Outweighs a hand-over between cores.
-constexpr int64_t kThreadFields = 16384;   // Outweighs waking a thread.
+constexpr int64_t kBlockBytes = 16384;       // Of one operand. Staged, it stays in cache.
+constexpr int64_t kChainedElements = 16384;  // Outweighs a hand-over between cores.
+constexpr int64_t kThreadElements = 16384;   // Outweighs waking a thread.
+constexpr int64_t kNearRows = 512;           // In bytes.
+constexpr int64_t kSmallestStrip = 128;      // In elements. Below it, set-up costs the most.
 
-// Sizes in lines or positions.
-constexpr int64_t kWidestStrip = 512;
+// In lines or steps.
+constexpr int64_t kWidestStrip = 8192;
 constexpr int64_t kTransposedStrip = 64;
 constexpr int64_t kTransposedLength = 64;
 constexpr int64_t kNarrowestShare = 64;  // Threads on fewer columns would share cache lines.
-constexpr int64_t kSmallestStrip =
-    128;  // In elements; below it, setting a strip up costs the most.
-constexpr int64_t kShortLine = 0;
 
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+int64_t round_up(int64_t a, int64_t power_of_two) { return (a + power_of_two - 1) & -power_of_two; }
 
 // The dimension in which the operand's lines lie closer together than its positions, or -1.
 int closest_lines(const ScanPlan& plan, int role) {
@@ -39,59 +38,64 @@ int closest_lines(const ScanPlan& plan, int role) {
 
 }  // namespace
 
+void Division::shape_along(const ScanPlan& plan, const BlockScanner& scanner) {
+  const int64_t lanes = scanner.lanes, capacity = kBlockBytes / size_of(scanner.element);
+  // In steps of one vector: tiles need a pass more than lines, but keep lanes and threads busy.
+  const int64_t vectors = plan.lines.count() / lines.size * divide_up(lines.size, lanes);
+  const int64_t as_lines = divide_up(vectors, threads) * plan.length;
+  const int64_t as_tiles =
+      plan.lines.count() * (plan.length / lanes + 3 * kTile) * 8 / (5 * threads);
+  lanes_are_tiles = as_tiles < as_lines;
+  if (lanes_are_tiles) {
+    strip_lines = 1;
+    grid = depth = kTile;
+    block_length = capacity;
+  } else {
+    strip_lines =
+        round_up(std::min(capacity / plan.length + 1, divide_up(lines.size, threads)), lanes);
+    depth = block_length = capacity / lanes;
+  }
+}
+
+void Division::shape_across(const ScanPlan& plan, const BlockScanner& scanner) {
+  const int64_t capacity = kBlockBytes / size_of(scanner.element);
+  bool transposes = false;
+  int64_t row_bytes = 0;
+  for (int role = 0; role < ScanPlan::kRoles; ++role) {
+    if (role == ScanPlan::kInitial) continue;
+    transposes |= lines.stride[role] > 2;
+    if (lines.stride[role] != 1) continue;
+    row_bytes = std::max(row_bytes, plan.operand[role].step * size_of(scanner.element));
+  }
+  const int64_t rows = transposes ? std::min(plan.length, kTransposedLength) : kStride;
+  const int64_t widest = transposes ? std::max(kTransposedStrip, capacity / rows) : kWidestStrip;
+  int64_t count = divide_up(lines.size, widest);
+  if (plan.lines.count() < 4 * threads * lines.size && lines.size >= kNarrowestShare * threads) {
+    count = divide_up(count, threads) * threads;
+  }
+  strip_lines = std::min(round_up(divide_up(lines.size, count), 16), lines.size);
+  block_length = round_up(std::max(rows, capacity / strip_lines), kStride);
+  // Rows that are a large power of two apart share a cache set, of eight ways for input and output.
+  depth = row_bytes <= kNearRows  ? kTile
+          : row_bytes % 2048 == 0 ? std::max(scanner.lanes, 4)
+                                  : kStride;
+}
+
 Division::Division(const ScanPlan& plan, const BlockScanner& scanner) {
   const auto& all = plan.lines;
   int cut = -1;
   for (int role : {ScanPlan::kOutput + 0, ScanPlan::kInput + 0, ScanPlan::kInput + 1}) {
     if (cut < 0) cut = closest_lines(plan, role);
   }
-  along = cut < 0 && (plan.length > kShortLine || all.count() == 1);
+  along = cut < 0;
   cut = std::max(cut, 0);
   for (int d = 0; d < all.dims && all.dim[cut].size * plan.length < kSmallestStrip; ++d) {
     if (all.dim[d].size > 4 * all.dim[cut].size) cut = d;
   }
   lines = all.dim[cut];
-
-  const int64_t fields = scanner.state_bytes / (8 * scanner.lanes);
-  const int64_t capacity = std::max<int64_t>(kBlockFields / fields, 2 * kTile);
-  const int64_t outer = all.count() / lines.size;
-  threads = threads_for(all.count() * plan.length * fields, kThreadFields);
-
-  if (along) {
-    grid = kTile;
-    block_length = capacity & -kTile;
-    strip_lines = std::max<int64_t>(block_length / plan.length, 1);
-  } else {
-    bool transposes = false;
-    for (int role = ScanPlan::kOutput; role < ScanPlan::kRoles; ++role) {
-      transposes |= role != ScanPlan::kInitial && lines.stride[role] > 2;
-    }
-    const int64_t rows = transposes ? std::min(plan.length, kTransposedLength) : kGroup;
-    const int64_t widest =
-        transposes ? std::max(kTransposedStrip, capacity / std::max<int64_t>(rows, kGroup))
-                   : kWidestStrip;
-    int64_t count = divide_up(lines.size, widest);
-    if (outer < 4 * threads && lines.size >= kNarrowestShare * threads) {
-      count = divide_up(count, threads) * threads;
-    }
-    strip_lines = divide_up(divide_up(lines.size, count), 16) * 16;
-    grid = kGroup;
-    const int64_t width =
-        divide_up(std::min(strip_lines, lines.size), scanner.lanes) * scanner.lanes;
-    block_length = divide_up(std::max(rows, capacity / width), kGroup) * kGroup;
-  }
+  threads = threads_for(all.count() * plan.length * scanner.cost, kThreadElements);
+  along ? shape_along(plan, scanner) : shape_across(plan, scanner);
   strip_lines = std::min(strip_lines, lines.size);
-
-  const int64_t count = outer * divide_up(lines.size, strip_lines);
-  if (count < 4 * threads && count % threads != 0) {
-    const int64_t length = divide_up(kChainedFields / fields / strip_lines + 1, kTile) * kTile;
-    chained = plan.length >= 2 * length && (along || strip_lines <= 2 * kNarrowestShare);
-    if (chained) {
-      grid = kTile;
-      block_length = length;
-    }
-  }
-  if (!chained) threads = static_cast<int>(std::min<int64_t>(threads, count));
 
   for (int d = 0; d < all.dims; ++d) {
     const int64_t scale = d == cut ? strip_lines : 1;
@@ -102,6 +106,20 @@ Division::Division(const ScanPlan& plan, const BlockScanner& scanner) {
     dim.stride[kFirstLine] = d == cut ? scale : 0;
     strips.add(dim);
   }
+  if (threads == 1) return;
+
+  // Chaining lines costs them a second pass, which tiles need in any case.
+  const int64_t count = strips.count();
+  if (lanes_are_tiles ? count < 4 * threads && count % threads != 0
+                      : !along && 2 * count <= threads && strip_lines <= 2 * kNarrowestShare) {
+    const int64_t length = round_up(divide_up(kChainedElements / scanner.cost, strip_lines), kTile);
+    chained = plan.length >= 2 * length;
+    if (chained) {
+      grid = depth = kTile;
+      block_length = length;
+    }
+  }
+  if (!chained) threads = static_cast<int>(std::min<int64_t>(threads, count));
 }
 
 }  // namespace torch_ext::cpu::TORCH_EXT_ISA

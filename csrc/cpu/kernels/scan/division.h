@@ -11,6 +11,7 @@ struct Division {
   Division(const ScanPlan& plan, const BlockScanner& scanner);
 
   bool along;
+  bool lanes_are_tiles = false;  // Then a strip is one line.
   int threads;
   // Whether threads take turns at the blocks of a strip, rather than a share of the strips each.
   bool chained = false;
@@ -21,8 +22,13 @@ struct Division {
   static constexpr int kFirstLine = ScanPlan::kRoles;
   Layout<ScanPlan::kRoles + 1> strips;
 
-  int64_t grid;          // Blocks end on a multiple of this...
-  int64_t block_length;  // ...so they may be longer than this by up to grid - 1.
+  int64_t grid = kStride;  // Blocks end on a multiple of this...
+  int64_t block_length;    // ...so they may be longer than this by up to grid - 1.
+  int64_t depth;  // The most steps that a vector of lanes takes before the next has a turn.
+
+ private:
+  void shape_along(const ScanPlan& plan, const BlockScanner& scanner);
+  void shape_across(const ScanPlan& plan, const BlockScanner& scanner);
 };
 
 }  // namespace torch_ext::cpu::TORCH_EXT_ISA

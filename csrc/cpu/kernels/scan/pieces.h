@@ -11,7 +11,7 @@ namespace torch_ext::cpu::TORCH_EXT_ISA {
 
 class PieceCursor {
  public:
-  // Blocks end on a multiple of `grid`, a group or a tile, from the start of their segment.
+  // Blocks end on a multiple of `grid`, kStride or kTile, from the start of their segment.
   PieceCursor(const ScanPlan& plan, int64_t grid) : plan_(plan), grid_(grid) {}
 
   int64_t place() const { return place_; }
@@ -26,10 +26,11 @@ class PieceCursor {
     place_ = limit - ((limit - boundary(segment_)) & (grid_ - 1));
   }
 
-  // Writes the pieces from here to at most `limit`, and returns their end.
-  Piece* cut(int64_t limit, Piece* piece) {
-    const int64_t origin = place_, last = plan_.length - 1, last_segment = plan_.segments - 1;
-    const bool reverse = plan_.reverse;
+  void skip(int64_t count) { place_ += count; }
+
+  // Writes pieces of at most `depth` steps, from here to at most `limit`, and returns their end.
+  Piece* cut(int64_t limit, int64_t depth, Piece* piece) {
+    const int64_t origin = place_, last_segment = plan_.segments - 1;
     int64_t place = place_, segment = segment_;
     int64_t begin = boundary(segment), end = boundary(segment + 1);
     while (place < limit) {
@@ -37,18 +38,19 @@ class PieceCursor {
         begin = end;
         end = boundary(++segment + 1);
       }
-      const int64_t in_tile = (place - begin) & (kTile - 1);
-      const int64_t tile_end = std::min(end, place - in_tile + kTile);
-      const int64_t count = tile_end <= limit ? tile_end - place : (limit - place) & -grid_;
-      if (count == 0) break;
-      *piece++ = {static_cast<int32_t>(place - origin),
-                  static_cast<int32_t>(count),
-                  reverse ? last - place : place,
-                  reverse ? last_segment - segment : segment,
-                  place == begin,
-                  in_tile == 0,
-                  place + count == tile_end && tile_end != end};
-      place += count;
+      const int64_t stop = end <= limit ? end : place + ((limit - place) & -grid_);
+      if (stop == place) break;
+      const int64_t number = plan_.reverse ? last_segment - segment : segment;
+      do {
+        const int64_t count = std::min(depth, stop - place);
+        *piece++ = {static_cast<int32_t>(place - origin),
+                    static_cast<int32_t>(count),
+                    number,
+                    static_cast<uint8_t>((place - begin) & (kTile - 1)),
+                    place == begin,
+                    place + count == end};
+        place += count;
+      } while (place < stop);
     }
     place_ = place;
     segment_ = segment;

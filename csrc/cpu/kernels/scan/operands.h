@@ -1,0 +1,127 @@
+// One thread's access to a scan's operands. What a scanner cannot use as it lies is staged.
+#pragma once
+
+#include <algorithm>
+
+#include "cpu/kernels/scan/division.h"
+#include "cpu/kernels/staging.h"
+
+namespace torch_ext::cpu::TORCH_EXT_ISA {
+
+class Operands {
+ public:
+  using Role = ScanPlan::Role;
+
+  Operands(const ScanPlan& plan, const Division& division, DType element)
+      : plan_(plan), division_(division), element_(element) {}
+
+  bool has(int role) const { return plan_.operand[role].data != nullptr; }
+  DType scanned_dtype(int role) const { return role == Role::kPositions ? DType::Int64 : element_; }
+  int64_t lines() const { return lines_; }
+
+  // take(bytes) gives scratch. A block has at most this many elements.
+  template <typename Take>
+  void take_buffers(Take take, int64_t elements) {
+    for (int role = 0; role < ScanPlan::kRoles; ++role) {
+      if (has(role)) buffer_[role] = take(elements * size_of(scanned_dtype(role)));
+    }
+    if (rounds_input()) rounded_ = take(elements * size_of(plan_.function.dtype));
+  }
+
+  void enter_strip(int64_t strip) {
+    int64_t offset[ScanPlan::kRoles + 1];
+    division_.strips.locate(strip, 0, offset);
+    lines_ = std::min(division_.strip_lines, division_.lines.size - offset[Division::kFirstLine]);
+    for (int role = 0; role < ScanPlan::kRoles; ++role) {
+      if (!has(role)) continue;
+      const auto& operand = plan_.operand[role];
+      strip_[role] = static_cast<char*>(operand.data) + offset[role] * size_of(operand.dtype);
+    }
+  }
+
+  // The block is `length` steps from `begin`, counted in scan order.
+  void enter_block(int64_t begin, int64_t length) {
+    lowest_ = plan_.reverse ? plan_.length - begin - length : begin;
+    length_ = length;
+  }
+
+  // An input's contents, or a place for an output's.
+  Stream open(int role) {
+    const Matrix stored = in_place(role);
+    const DType dtype = scanned_dtype(role);
+    const bool rounds = role == Role::kInput && rounds_input();
+    Matrix used = stored;
+    staged_[role] = rounds || !same_bits(stored.dtype, dtype) || stored.column_stride != 1;
+    if (staged_[role]) {
+      // One row of a broadcast input stands for all.
+      const bool repeats = role >= Role::kInput && stored.row_stride == 0;
+      const int64_t count = repeats ? 1 : rows();
+      used = {buffer_[role], dtype, repeats ? 0 : columns(), 1};
+      const Matrix rounded{rounded_, plan_.function.dtype, used.row_stride, 1};
+      if (rounds) copy_matrix(rounded, stored, count, columns());
+      if (role >= Role::kInput) copy_matrix(used, rounds ? rounded : stored, count, columns());
+    }
+    const int64_t bytes = size_of(dtype), row_bytes = used.row_stride * bytes;
+    char* data = static_cast<char*>(used.data);
+    if (!plan_.reverse) return {data, row_bytes};
+    if (division_.along) return {data + (length_ - 1) * bytes, row_bytes};
+    return {data + (length_ - 1) * row_bytes, -row_bytes};
+  }
+
+  // Puts an output where it belongs.
+  void close(int role) const {
+    if (!staged_[role]) return;
+    copy_matrix(in_place(role), {buffer_[role], scanned_dtype(role), columns(), 1}, rows(),
+                columns());
+  }
+
+  // Row p has the lines' initial values, if piece p starts a segment.
+  Stream open_initials(const Piece* pieces, int64_t count) const {
+    const auto& operand = plan_.operand[Role::kInitial];
+    const Stream rows{buffer_[Role::kInitial], operand.step == 0 ? 0 : lines_ * size_of(element_)};
+    for (int64_t p = 0; p < count; ++p) {
+      if (!pieces[p].starts_segment) continue;
+      char* from =
+          strip_[Role::kInitial] + pieces[p].segment * operand.step * size_of(operand.dtype);
+      copy_matrix({rows.data + p * rows.row_bytes, element_, 0, 1},
+                  {from, operand.dtype, 0, division_.lines.stride[Role::kInitial]}, 1, lines_);
+      if (operand.step == 0) break;
+    }
+    return rows;
+  }
+
+ private:
+  static bool same_bits(DType stored, DType scanned) {
+    return stored == scanned || (stored == DType::UInt64 && scanned == DType::Int64);
+  }
+
+  // Integers need no such step: wrapping commutes with their sums and products.
+  bool rounds_input() const {
+    const DType dtype = plan_.function.dtype;
+    return !is_integer(dtype) && dtype != element_ && dtype != plan_.operand[Role::kInput].dtype;
+  }
+
+  // The block as a matrix in the order of its memory, with the contiguous direction as columns.
+  int64_t rows() const { return division_.along ? lines_ : length_; }
+  int64_t columns() const { return division_.along ? length_ : lines_; }
+  Matrix in_place(int role) const {
+    const auto [data, dtype, step] = plan_.operand[role];
+    char* first = strip_[role] + lowest_ * step * size_of(dtype);
+    const int64_t stride = division_.lines.stride[role];
+    return division_.along ? Matrix{first, dtype, stride, step}
+                           : Matrix{first, dtype, step, stride};
+  }
+
+  const ScanPlan& plan_;
+  const Division& division_;
+  DType element_;
+
+  char* strip_[ScanPlan::kRoles];
+  int64_t lines_ = 0, lowest_ = 0, length_ = 0;
+
+  char* buffer_[ScanPlan::kRoles];
+  char* rounded_ = nullptr;
+  bool staged_[ScanPlan::kRoles] = {};
+};
+
+}  // namespace torch_ext::cpu::TORCH_EXT_ISA

@@ -1,0 +1,225 @@
+// Turns a strip into blocks for a scanner. The same code serves every operator.
+#pragma once
+
+#include <cstring>
+#include <memory>
+#include <tuple>
+
+#include "cpu/kernels/scan/operands.h"
+#include "cpu/kernels/scan/pieces.h"
+
+namespace torch_ext::cpu::TORCH_EXT_ISA {
+
+struct alignas(64) CacheLine {
+  char bytes[64];
+};
+
+// Kept between calls: fresh pages would cost more than a small scan does.
+inline char* thread_scratch(size_t bytes) {
+  thread_local std::unique_ptr<CacheLine[]> scratch;
+  thread_local size_t capacity = 0;
+  if (capacity < bytes) {
+    // Not zeroed: most of it is room for a worst case, and its pages are never touched.
+    scratch.reset(new CacheLine[bytes / sizeof(CacheLine)]);
+    capacity = bytes;
+  }
+  return scratch[0].bytes;
+}
+
+// Between a line whose tiles differ in length and a matrix with a row for each. Moving whole rows
+// has no branch to mispredict; what spills into the next tile, that tile writes again.
+template <int kBytes, bool kIntoRows>
+void move_tiles(char* line, int64_t length, char* rows, const Piece* tiles, int64_t count,
+                bool reverse) {
+  for (int64_t i = 0; i < count; ++i) {
+    const auto move = [&](int64_t steps) __attribute__((always_inline)) {
+      char* in_line = line + (reverse ? 1 - steps - tiles[i].begin : tiles[i].begin) * kBytes;
+      char* in_rows = rows + (i * kTile + (reverse ? kTile - steps : 0)) * kBytes;
+      kIntoRows ? std::memcpy(in_rows, in_line, steps * kBytes)
+                : std::memcpy(in_line, in_rows, steps * kBytes);
+    };
+    if (tiles[i].begin + kTile <= length) {
+      move(kTile);
+    } else {
+      if (kIntoRows) std::memset(rows + i * kTile * kBytes, 0, kTile * kBytes);
+      move(tiles[i].count);
+    }
+  }
+}
+
+// Without segments, tiles are scanned where they lie, and a last short one is a block of its own.
+inline bool has_tail_block(const ScanPlan& plan, const Division& division) {
+  return division.lanes_are_tiles && plan.offsets == nullptr &&
+         plan.length % division.block_length > kTile && plan.length % kTile != 0;
+}
+
+inline int64_t blocks_per_strip(const ScanPlan& plan, const Division& division) {
+  return (plan.length + division.block_length - 1) / division.block_length +
+         has_tail_block(plan, division);
+}
+
+// One thread's block, and the memory behind it.
+class Worker {
+  using Role = ScanPlan::Role;
+
+ public:
+  Worker(const ScanPlan& plan, const BlockScanner& scanner, const Division& division)
+      : plan_(plan),
+        scanner_(scanner),
+        division_(division),
+        operands_(plan, division, scanner.element),
+        cursor_(plan, division.grid) {
+    block_.along = division.along;
+    block_.reverse = plan.reverse;
+    block_.exclusive = plan.exclusive;
+    lay_out(thread_scratch(lay_out(nullptr)));
+  }
+
+  void* prefix() const { return prefix_; }
+
+  void enter_strip(int64_t strip) { operands_.enter_strip(strip); }
+
+  // The strip's blocks must come in order, unless they are chained.
+  void enter_block(int64_t index) {
+    cut(index);
+    for (int role = 0; role < ScanPlan::kRoles; ++role) {
+      if (role == Role::kInitial || !operands_.has(role)) continue;
+      stream(role) = line_[role] = operands_.open(role);
+      if (division_.lanes_are_tiles) fold_into_rows(role);
+    }
+    if (operands_.has(Role::kInitial))
+      block_.initials = operands_.open_initials(pieces_, piece_count_);
+  }
+
+  void find_totals() const { scanner_.find_totals(block_); }
+
+  void fold_totals(void* prefix) const {
+    division_.lanes_are_tiles ? scanner_.fold_tiles(block_, pieces_, prefix)
+                              : scanner_.fold_lines(block_, prefix);
+  }
+
+  void write_outputs() const {
+    scanner_.write_outputs(block_);
+    for (int role : {Role::kOutput, Role::kPositions}) {
+      if (!operands_.has(role)) continue;
+      if (is_ragged_) move_ragged<false>(role);
+      operands_.close(role);
+    }
+  }
+
+ private:
+  // Hands out the scratch memory, and returns how much that takes.
+  size_t lay_out(char* memory) {
+    size_t used = 0;
+    const auto take = [&](size_t bytes) {
+      char* start = memory == nullptr ? nullptr : memory + used;
+      used += (bytes + 2 * sizeof(CacheLine) - 1) & -sizeof(CacheLine);
+      return start;
+    };
+    const int64_t length = std::min(plan_.length, division_.block_length + division_.grid);
+    const int64_t pieces =
+        std::min(length, length / std::min<int64_t>(division_.depth, kTile) + 1 + plan_.segments);
+    const bool tiles = division_.lanes_are_tiles;
+    const int64_t vectors = (tiles ? pieces : division_.strip_lines) / scanner_.lanes + 1;
+    pieces_ = reinterpret_cast<Piece*>(take(pieces * sizeof(Piece)));
+    block_.progress = take(vectors * scanner_.progress_bytes);
+    if (tiles || division_.chained) {
+      prefix_ = take(vectors * scanner_.state_bytes);
+      block_.totals = take((tiles ? 1 : pieces) * vectors * scanner_.state_bytes);
+    }
+    operands_.take_buffers(take, length * division_.strip_lines + scanner_.lanes);
+    if (!tiles) return used;
+    leads_ = reinterpret_cast<int64_t*>(take((pieces + scanner_.lanes) * sizeof(int64_t)));
+    for (int role = 0; role < ScanPlan::kRoles && plan_.offsets != nullptr; ++role) {
+      if (operands_.has(role))
+        rows_[role] = take(pieces * kTile * size_of(operands_.scanned_dtype(role)));
+    }
+    return used;
+  }
+
+  Stream& stream(int role) {
+    return role == Role::kOutput      ? block_.output
+           : role == Role::kPositions ? block_.positions
+                                      : block_.input[role - Role::kInput];
+  }
+
+  void cut(int64_t index) {
+    const int64_t nominal = division_.block_length;
+    int64_t from = index * nominal, limit = std::min(plan_.length, from + nominal);
+    if (limit == plan_.length && has_tail_block(plan_, division_)) {
+      (from < plan_.length ? limit : from) = plan_.length & -kTile;
+    }
+    if (division_.chained || index == 0) cursor_.seek(from);
+    const int64_t begin = cursor_.place();
+    // Without segments, or with whole lines, most blocks are cut like the one before.
+    const Shape shape{limit - begin, begin == 0, limit == plan_.length, begin % kTile};
+    if (shape == shape_ && (plan_.offsets == nullptr || plan_.length <= nominal)) {
+      cursor_.skip(length_);
+    } else {
+      shape_ = shape;
+      piece_count_ = cursor_.cut(limit, division_.depth, pieces_) - pieces_;
+      length_ = cursor_.place() - begin;
+      block_.pieces = pieces_;
+      block_.piece_count = piece_count_;
+      if (division_.lanes_are_tiles) give_each_lane_a_tile();
+    }
+    if (!division_.lanes_are_tiles) block_.width = operands_.lines();
+    block_.origin = plan_.reverse ? plan_.length - 1 - begin : begin;
+    operands_.enter_block(begin, length_);
+  }
+
+  void give_each_lane_a_tile() {
+    int32_t longest = 0;
+    for (int64_t i = 0; i < piece_count_; ++i) {
+      leads_[i] = pieces_[i].begin;
+      longest = std::max(longest, pieces_[i].count);
+    }
+    is_ragged_ = length_ != piece_count_ * longest;
+    one_tile_ = {0, longest, 0, 0, false, true};
+    block_.pieces = &one_tile_;
+    block_.piece_count = 1;
+    block_.width = piece_count_;
+    block_.leads = leads_;
+  }
+
+  void fold_into_rows(int role) {
+    const int64_t bytes = size_of(operands_.scanned_dtype(role));
+    if (is_ragged_) {
+      stream(role) = {rows_[role] + (plan_.reverse ? (kTile - 1) * bytes : 0), kTile * bytes};
+      if (role >= Role::kInput) move_ragged<true>(role);
+    } else {
+      stream(role).row_bytes = (plan_.reverse ? -bytes : bytes) * one_tile_.count;
+    }
+  }
+
+  template <bool kIntoRows>
+  void move_ragged(int role) const {
+    const int bytes = size_of(operands_.scanned_dtype(role));
+    const auto move = bytes == 4   ? move_tiles<4, kIntoRows>
+                      : bytes == 8 ? move_tiles<8, kIntoRows>
+                                   : move_tiles<16, kIntoRows>;
+    move(line_[role].data, length_, rows_[role], pieces_, piece_count_, plan_.reverse);
+  }
+
+  const ScanPlan& plan_;
+  const BlockScanner& scanner_;
+  const Division& division_;
+  Operands operands_;
+  PieceCursor cursor_;
+  Block block_{};
+  void* prefix_ = nullptr;
+
+  using Shape = std::tuple<int64_t, bool, bool, int64_t>;
+  Shape shape_;
+  Piece* pieces_;
+  int64_t piece_count_ = 0, length_ = 0;
+
+  // For when lanes are tiles.
+  Piece one_tile_;
+  int64_t* leads_;
+  bool is_ragged_ = false;
+  Stream line_[ScanPlan::kRoles];
+  char* rows_[ScanPlan::kRoles];
+};
+
+}  // namespace torch_ext::cpu::TORCH_EXT_ISA
