@@ -3,6 +3,8 @@
 import importlib
 from types import ModuleType
 
+import torch
+
 from torch_ext import distributed
 from torch_ext.graph.after_import import import_after
 from torch_ext.graph.override import override
@@ -33,6 +35,8 @@ __all__ = [
 
 # DTensor takes longer to import than all of this package, so its rules wait for it.
 import_after("torch.distributed.tensor", "torch_ext.graph.dtensor")
+if "2.11" <= torch.__version__ < "2.13":
+    import_after("torch._inductor.lowering", "torch_ext.graph.aot_dtype")
 
 
 def __getattr__(name: str) -> ModuleType:
