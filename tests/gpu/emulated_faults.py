@@ -23,7 +23,7 @@ BARRIERS = [
 def sums_are_right(**machine):
     """One long line, a narrow outer axis and a wide one, each over several tiles."""
     cases = itertools.product(
-        [(20_000,), (5000, 3), (600, 32), (1300, 4)],
+        [(20_000,), (5000, 3), (1100, 32), (2500, 4)],
         emulation.ORDERS,
         ["hopper", "cdna", "32 runs"],
     )

@@ -22,7 +22,9 @@ bool launch_common_sum(const ScanPlan& plan, Queue& queue) {
           launch_if_matching<Sum<double>, DType::Float16>(plan, queue) ||
           launch_if_matching<DoubleSum<double>, DType::Float64>(plan, queue) ||
           launch_if_matching<Sum<uint64_t>, DType::Int64>(plan, queue) ||
-          launch_if_matching<Sum<uint64_t>, DType::Int32>(plan, queue));
+          launch_if_matching<Sum<uint64_t>, DType::Int32>(plan, queue) ||
+          launch_if_matching<Sum<uint64_t>, DType::Int32, DType::Int64>(plan, queue) ||
+          launch_if_matching<Sum<uint64_t>, DType::Bool, DType::Int64>(plan, queue));
 }
 
 }  // namespace torch_ext::gpu

@@ -87,7 +87,8 @@ void launch_scan_kernel(const Op& op, const ScanPlan& plan, Queue& queue) {
   arguments.segments = {plan.offsets, plan.segments, plan.length,
                         plan.offsets_dtype == DType::Int64, plan.reverse};
   const Tiling& tiling = arguments.tiling;
-  plan_tiling(plan, sizeof(typename Op::State), queue.hardware(), arguments.tiling);
+  const OperatorSize size{Op::kInputs, sizeof(typename Op::State), Op::kWritesPositions ? 8 : 0};
+  plan_tiling(plan, size, queue.hardware(), arguments.tiling);
 
   arguments.tickets = nullptr;
   arguments.mailboxes = nullptr;

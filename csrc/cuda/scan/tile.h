@@ -140,13 +140,16 @@ class StagedTile {
     for (; left > 0; --left) move_batch(std::integral_constant<int, 1>{});
   }
 
+  // Moves vectors, or elements.
   template <bool kLoad>
-  TORCH_EXT_DEVICE void move_elements(Place place, const Steps& steps) const {
+  TORCH_EXT_DEVICE void move_units(bool as_vectors, Place place, const Steps& steps) const {
+    if (as_vectors || element_bytes_ == kVectorBytes) {
+      return move_series<kLoad, Vector>(place, steps);
+    }
     if (element_bytes_ == 4) return move_series<kLoad, uint32_t>(place, steps);
     if (element_bytes_ == 2) return move_series<kLoad, uint16_t>(place, steps);
     if (element_bytes_ == 8) return move_series<kLoad, uint64_t>(place, steps);
-    if (element_bytes_ == 1) return move_series<kLoad, uint8_t>(place, steps);
-    move_series<kLoad, Vector>(place, steps);
+    move_series<kLoad, uint8_t>(place, steps);
   }
 
   // This lane's share of the strip at `first`, and of those `down` from it.
@@ -154,35 +157,37 @@ class StagedTile {
   TORCH_EXT_DEVICE void move_strips(const Image& image, Place first, int bytes, int lane,
                                     const Steps& down) const {
     const int lanes = image.lanes.value();
-    // Bytes from `begin` to `end` move as vectors, and any others as elements.
-    int begin = bytes, end = bytes;
-    if (image.element_step == 0) {
+    const bool as_vectors = image.element_step == 0;
+    int begin = 0, end = bytes, units;
+    if (as_vectors) {
       begin = -misalignment(first.global);
       end = begin + ((bytes - begin + kVectorBytes - 1) & -kVectorBytes);
       // A load may take more than its strip, while it stays within the operand's memory.
       const char* last = first.global + (down.count - 1) * down.stride;
       if (kLoad ? image.data - first.global > begin : begin < 0) begin += kVectorBytes;
       if (kLoad ? image.end - last < end : end > bytes) end -= kVectorBytes;
-
-      const int vectors = (end - begin) / kVectorBytes, step = lanes * kVectorBytes;
-      const Steps across{vectors > 0 ? image.lanes.quotient(vectors - lane + lanes - 1) : 0, step,
-                         step};
-      const bool is_wide = across.count >= down.count;
-      const Steps inner = is_wide ? across : down, outer = is_wide ? down : across;
-      Place place = first.after(begin + lane * kVectorBytes, begin + lane * kVectorBytes);
-      TORCH_EXT_NOT_UNROLLED
-      for (int i = 0; i < outer.count; ++i, place = place.after(outer.pitch, outer.stride)) {
-        move_series<kLoad, Vector>(place, inner);
-      }
+      units = end > begin ? (end - begin) / kVectorBytes : 0;
+    } else {
+      units = bytes / element_bytes_;
+    }
+    const int pitch = as_vectors ? kVectorBytes : element_bytes_;
+    const int64_t stride = as_vectors ? kVectorBytes : image.element_step;
+    const Steps across{image.lanes.quotient(units - lane + lanes - 1), lanes * pitch,
+                       lanes * stride};
+    const Steps inner = image.is_wide ? across : down, outer = image.is_wide ? down : across;
+    Place place = first.after(begin + lane * pitch, begin + lane * stride);
+    TORCH_EXT_NOT_UNROLLED
+    for (int i = outer.count; i > 0; --i, place = place.after(outer.pitch, outer.stride)) {
+      move_units<kLoad>(as_vectors, place, inner);
     }
 
+    // The elements before the first vector and after the last.
     const int head = begin < 0 ? 0 : begin < bytes ? begin : bytes;
     const int tail = end > bytes ? bytes : end > head ? end : head;
     TORCH_EXT_NOT_UNROLLED
-    for (int i = lane; i * element_bytes_ < head + bytes - tail; i += lanes) {
-      const int at = i * element_bytes_ + (i * element_bytes_ < head ? 0 : tail - head);
-      const int64_t from = image.element_step == 0 ? at : i * image.element_step;
-      move_elements<kLoad>(first.after(at, from), down);
+    for (int i = lane * element_bytes_; i < head + bytes - tail; i += lanes * element_bytes_) {
+      const int at = i < head ? i : i - head + tail;
+      move_units<kLoad>(false, first.after(at, at), down);
     }
   }
 

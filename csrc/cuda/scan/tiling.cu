@@ -20,15 +20,14 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
 int floor_power_of_two(int64_t n) { return n <= 1 ? 1 : 1 << (63 - __builtin_clzll(n)); }
 bool is_power_of_two(int n) { return (n & (n - 1)) == 0; }
 
-// This alone fixes the order of operations, so it depends on nothing but the function. Runs that
-// span an odd number of words start in different banks of shared memory; one word more than a
-// power of two also leaves no thread idle on the usual lengths.
-int run_length_of(const ScanFunction& function) {
-  const int size = size_of(function.dtype);
-  if (function.kind == ScanKind::Sum && size <= 4) return size == 4 ? 33 : 66;
-  const bool is_unary = function.kind == ScanKind::Product || function.kind == ScanKind::LogSum;
-  if (is_unary && size <= 4) return size == 4 ? 33 : 34;
-  return size == 16 ? 9 : 17;
+// This alone fixes the order of operations, so it depends on nothing but the operator and dtype.
+// A run is long, to spread a thread's fixed costs, while a tile still has room for 64 of them. Runs
+// that span an odd number of words start in different banks of shared memory; one word more than
+// a power of two also leaves no thread idle on the usual lengths.
+int run_length_of(const OperatorSize& op, DType dtype) {
+  const int size = size_of(dtype), position_bytes = size * op.inputs + op.position_bytes;
+  if (size <= 2) return op.state_bytes == 8 ? 66 : 34;
+  return position_bytes <= 12 ? 33 : position_bytes <= 24 ? 17 : 9;
 }
 
 // The dimensions of the tile's axes, with those left over in `others`.
@@ -127,6 +126,7 @@ void form_teams(int units, const Tiling& tiling, Image& image) {
   const int lanes = tiling.movers / teams;
   image.teams = Divisor<int>(teams);
   image.lanes = Divisor<int>(lanes > 32 ? lanes / 32 * 32 : lanes);
+  image.is_wide = units * teams >= rows * lanes;
 }
 
 // Sets all of an image but its offset. Returns its size in shared memory.
@@ -253,7 +253,8 @@ void count_tiles(Tiling& tiling) {
 
 }  // namespace
 
-void plan_tiling(const ScanPlan& plan, int state_bytes, const Hardware& hardware, Tiling& tiling) {
+void plan_tiling(const ScanPlan& plan, const OperatorSize& op, const Hardware& hardware,
+                 Tiling& tiling) {
   const Tuning& tuning = hardware.tuning;
   Dim axis[kAxes];
   choose_axes(plan, axis, tiling.others);
@@ -261,7 +262,7 @@ void plan_tiling(const ScanPlan& plan, int state_bytes, const Hardware& hardware
   for (int role = 0; role < ScanPlan::kRoles; ++role) {
     describe_operand(plan, role, axis, tiling.image[role]);
   }
-  tiling.run_length = run_length_of(plan.function);
+  tiling.run_length = run_length_of(op, plan.function.dtype);
 
   // A small scan takes smaller tiles, to reach more multiprocessors, unless that would cut lines.
   int slots = tuning.scan_threads;
@@ -278,7 +279,7 @@ void plan_tiling(const ScanPlan& plan, int state_bytes, const Hardware& hardware
     shape_tile(slots, tuning.scan_strip_bytes, size_of(plan.function.dtype), tiling);
     tiling.movers = std::min(tiling.threads, tuning.scan_movers);
     tiling.states_offset = place_images(shares_image, plan.reverse, tiling);
-    tiling.flags_offset = tiling.states_offset + tiling.threads * state_bytes;
+    tiling.flags_offset = tiling.states_offset + tiling.threads * op.state_bytes;
     tiling.ticket_offset = tiling.flags_offset + tiling.threads;
     tiling.shared_bytes = tiling.ticket_offset + int(sizeof(uint32_t));
     const bool fits =

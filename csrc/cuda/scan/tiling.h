@@ -42,6 +42,7 @@ struct Image {
     int64_t stride;
   } loop[2];  // Rows, then planes.
   Divisor<int> lanes, teams;
+  bool is_wide;  // Whether a lane has more to move within a strip than it has strips.
 };
 
 struct Tiling {
@@ -72,6 +73,11 @@ struct Tiling {
   Layout<ScanPlan::kRoles> others;
 };
 
-void plan_tiling(const ScanPlan& plan, int state_bytes, const Hardware& hardware, Tiling& tiling);
+struct OperatorSize {
+  int inputs, state_bytes, position_bytes;
+};
+
+void plan_tiling(const ScanPlan& plan, const OperatorSize& op, const Hardware& hardware,
+                 Tiling& tiling);
 
 }  // namespace torch_ext::gpu
