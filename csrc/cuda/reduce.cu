@@ -73,9 +73,7 @@ class Reducer {
     TORCH_EXT_UNROLLED
     for (int i = 0; i < kCount; ++i) {
       values.item[i] = static_cast<Accumulator>(stored.item[i]);
-      if constexpr (!kIsInteger) {
-        values.item[i] = rounded_product(values.item[i], Accumulator(plan_.reduction.factor));
-      }
+      if constexpr (!kIsInteger) values.item[i] *= Accumulator(plan_.reduction.factor);
     }
     return values;
   }
@@ -99,11 +97,7 @@ class Reducer {
     using V = std::conditional_t<kWraps, uint64_t, Accumulator>;
     TORCH_EXT_UNROLLED
     for (int i = 0; i < kCount; ++i) {
-      if constexpr (!kIsInteger && kOp == Operator::Product) {
-        left.item[i] = rounded_product(left.item[i], right.item[i]);
-      } else {
-        left.item[i] = Accumulator(reduce::combine<kOp>(V(left.item[i]), V(right.item[i])));
-      }
+      left.item[i] = Accumulator(reduce::combine<kOp>(V(left.item[i]), V(right.item[i])));
     }
     return left;
   }

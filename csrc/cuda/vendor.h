@@ -54,10 +54,6 @@ TORCH_EXT_DEVICE void load_relaxed(const uint64_t* pair, uint64_t& first, uint64
 // Between two looks at a word that another block will write.
 TORCH_EXT_DEVICE void back_off() { __nanosleep(100); }
 
-// Never fused with a later addition.
-TORCH_EXT_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
-TORCH_EXT_DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
-
 // Whether there is a copy from global to shared memory that does not hold up the thread.
 TORCH_EXT_DEVICE constexpr bool can_start_copy([[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 800

@@ -42,6 +42,9 @@ TORCH_EXT_DEVICE void back_off() { __builtin_amdgcn_s_sleep(2); }
 
 #else  // Hygon's CUDA dialect, which has neither PTX nor HIP's names.
 
+// The other toolkits are told by a flag. Kernels include this before any mathematics.
+#pragma clang fp contract(off)
+
 TORCH_EXT_DEVICE uint32_t shuffle_up(uint32_t word, int distance) {
   return __shfl_up_sync(__activemask(), word, distance, warp_size());
 }
@@ -59,13 +62,6 @@ TORCH_EXT_DEVICE void load_relaxed(const volatile uint64_t* pair, uint64_t& firs
 TORCH_EXT_DEVICE void back_off() { __threadfence(); }
 
 #endif
-
-// __fmul_rn is a plain product here, which the compiler would fuse.
-template <typename T>
-TORCH_EXT_DEVICE T rounded_product(T a, T b) {
-#pragma clang fp contract(off)
-  return a * b;
-}
 
 TORCH_EXT_DEVICE constexpr bool can_start_copy(int) { return false; }
 template <int kBytes>

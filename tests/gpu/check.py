@@ -83,7 +83,8 @@ def check_results(report):
             report.add(tool, "not run: there is no compute-sanitizer")
             continue
         command = [sanitizer, f"--tool={tool}", "--error-exitcode=1", "--kernel-name=kns=torch_ext"]
-        command += [*PYTEST, *tests, "-k", "cuda", "-m", "not slow"]
+        # Tests of what is allocated need torch's pool and its profiler.
+        command += [*PYTEST, *tests, "-k", "cuda and not allocated", "-m", "not slow"]
         # In torch's pool, an access past one tensor would land in another and go unseen.
         steps.append(lambda t=tool, c=command: report.run(t, c, PYTORCH_NO_CUDA_MEMORY_CACHING="1"))
     with ThreadPoolExecutor(len(steps)) as pool:

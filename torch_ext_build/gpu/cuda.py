@@ -107,6 +107,9 @@ def find(flavour: TorchFlavour) -> Toolchain:
             *_host_compiler_flags(),
             *cpp_extension.COMMON_NVCC_FLAGS,
             *gencode,
+            # Fused in one inlined copy of an operator and not in another, a multiply and an add
+            # would make a scan's bits depend on its layout.
+            "--fmad=false",
             "-Xcompiler=-fPIC,-fvisibility=hidden,-Wall",
         ],
         strict_flags=["-Werror=all-warnings", "-Xcompiler=-Werror", "-Xptxas=--warn-on-spills"],

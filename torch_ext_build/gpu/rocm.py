@@ -35,6 +35,7 @@ def hip_toolchain(root: Path, hipcc: Path, architectures: Sequence[str]) -> Tool
             *device_compiler(hipcc),
             *cpp_extension.COMMON_HIPCC_FLAGS,
             *(f"--offload-arch={name}" for name in architectures),
+            "-ffp-contract=off",  # as for nvcc
             *("-fno-gpu-rdc", "-fPIC", "-fvisibility=hidden", "-Wall"),
         ],
         strict_flags=["-Werror"],

@@ -41,11 +41,6 @@ void start_copy(void* shared, const void* global) {
   start_copy(shared, global, kBytes);
 }
 
-template <typename T>
-T rounded_product(T a, T b) {
-  return a * b;
-}
-
 inline uint32_t multiply_high(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
 inline uint64_t multiply_high(uint64_t a, uint64_t b) { return __uint128_t{a} * b >> 64; }
 
