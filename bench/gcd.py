@@ -72,7 +72,7 @@ def draw_operands(rng: random.Random, values: Values, layout: str, elements: int
     """Half of the shapes are powers of two. None has fewer elements than asked for."""
     a, b = (partial(draw_values, rng, values[0], bits) for bits in values[1:])
     side = elements**0.5 * 2 ** rng.uniform(-1, 1)
-    columns = 2 ** round(np.log2(side)) if rng.random() < 0.5 else round(side)
+    columns = max(2 ** round(np.log2(side)) if rng.random() < 0.5 else round(side), 1)
     if layout == "short rows":
         columns = rng.randint(2, 12)
     rows = -(-elements // columns)

@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,7 @@ def draw_case(rng: random.Random, layout: str, dtype: torch.dtype, elements: int
 
     def near(size: float) -> int:
         size *= 2 ** rng.uniform(-1, 1)
-        return 2 ** round(math.log2(size)) if is_round else round(size)
+        return max(2 ** round(math.log2(size)) if is_round else round(size), 1)
 
     def rest(*sizes: int) -> int:
         return -(-elements // math.prod(sizes))
@@ -85,9 +86,13 @@ def numpy_peer(name: str, x: Tensor, dim: int) -> dict[str, Call]:
 
 
 def compiled(function: Callable[..., Any], *arguments: Any) -> Call:
-    torch.compiler.reset()
-    model = torch.compile(function, fullgraph=True, dynamic=False)
-    return lambda: model(*arguments)
+    """Compiles from a copy of the function's code, so that no call checks another case's guards."""
+
+    def case(*arguments: Any) -> Any:
+        return function(*arguments)
+
+    case.__code__ = case.__code__.replace()
+    return partial(torch.compile(case, fullgraph=True, dynamic=False), *arguments)
 
 
 def check(name: str, got: Any, x: Tensor, dim: int) -> None:
