@@ -245,6 +245,10 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
 
 TORCH_LIBRARY_IMPL(torch_ext, CompositeExplicitAutograd, library) { register_computing(library); }
 TORCH_LIBRARY_IMPL(torch_ext, Meta, library) { register_computing(library); }
+// Nested tensors reach the checks, to be refused in clear words.
+TORCH_LIBRARY_IMPL(torch_ext, CompositeImplicitAutogradNestedTensor, library) {
+  register_computing(library);
+}
 TORCH_LIBRARY_IMPL(torch_ext, CompositeImplicitAutograd, library) { register_composites(library); }
 TORCH_LIBRARY_IMPL(torch_ext, FuncTorchBatched, library) { register_composites(library); }
 
