@@ -64,7 +64,7 @@ def _compiled_others(group: str, settings: Settings) -> Iterator[Result]:
         ("exclusive, returned as a slice", lambda x: F.pad(x.cumsum(1), (1, 0))[:, :-1], x),
         ("cast from bfloat16", lambda x: x.float().cumsum(1), x.bfloat16()),
         ("positions of a mask", lambda n: (n > 9).int().cumsum(1) * (n > 9), n),
-        ("int64 rows", lambda n: n.cumsum(1), n),
+        ("exclusive, int64", lambda n: F.pad(n.cumsum(1)[:, :-1], (1, 0)), n),
         ("cummax", lambda x: x.cummax(1).values, x),
         ("gcd", lambda n: torch.gcd(n, n + 360), n),
         ("cumsum, backward too", lambda x: x.cumsum(1), trained),
@@ -76,19 +76,22 @@ def _compiled_others(group: str, settings: Settings) -> Iterator[Result]:
 
 
 def _compiled_smallest(group: str, settings: Settings) -> Iterator[Result]:
-    """Each op at the size from which the table says that it gains."""
+    """Each op at the sizes from which the table says that it gains."""
     settings.random(group)
     for op in OPS:
-        if op.faster_from is None:
+        if op.gain is None:
             continue
-        shape = (op.faster_from // 64, 64)
+        shape = (op.gain.elements // 64, 64)
         x, n = torch.rand(shape), torch.randint(100, shape)
         if op.family == "gcd":
             yield _race_inductor(group, op.name, lambda a, b: torch.gcd(a, b), n, n.flip(1))
         else:
             yield _race_inductor(group, op.name, lambda x, op=op: getattr(x, op.name)(1), x)
-        if op.name == "cumsum":
-            yield _race_inductor(group, "cumsum of int64", lambda n: n.cumsum(1), n)
+        if op.gain.length > 2:
+            short = torch.rand(8192, op.gain.length, dtype=torch.float64)
+            yield _race_inductor(
+                group, f"{op.name} of float64", lambda x, op=op: getattr(x, op.name)(1), short
+            )
 
 
 def _small_overrides(group: str, settings: Settings) -> Iterator[Result]:

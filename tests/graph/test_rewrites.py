@@ -72,10 +72,15 @@ def test_what_is_left_to_inductor():
     left = [
         rewritten(lambda x: x.cumsum(0), floats(4)),
         rewritten(lambda x: x.cumsum(1), floats(8192, 1)),
+        rewritten(lambda x: x.cumprod(1), floats(8192, 3), dynamic=True),
+        rewritten(lambda x: x.cumsum(1), integers(dtype=torch.int64)),
+        rewritten(lambda x: x.cummax(0).values, floats(8192)),
         rewritten(torch.gcd, integers(4), integers(4)),
         rewritten(torch.gcd, integers(dtype=torch.int8), wide_scalar),
     ]
-    assert_expected_inline(" | ".join(left), """cumsum | cumsum | gcd | gcd""")
+    assert_expected_inline(
+        " | ".join(left), """cumsum | cumsum | cumprod | cumsum | cummax [0] | gcd | gcd"""
+    )
 
 
 def test_nodes_without_fake_values_are_left_alone():
@@ -119,7 +124,7 @@ ours.cumprod(reverse)
 ours.logcumsumexp(reverse)
 ours.cummax(reverse) [0]
 ours.cumsum()
-rev rev ours.cumsum() rev rev""",
+ours.cumsum()""",
     )
 
 

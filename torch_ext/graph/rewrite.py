@@ -10,13 +10,13 @@ from torch._subclasses import FakeTensor
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from torch_ext._extension import build_info
 from torch_ext.graph.fusion import Scan, has_values, values_of
+from torch_ext.graph.gains import has_kernel
 from torch_ext.graph.table import OPS, Op, named_arguments
 
 aten = torch.ops.aten
 
-_SWAPPED = [op for op in OPS if op.faster_from is not None]
+_SWAPPED = [op for op in OPS if op.gain is not None]
 _BY_TARGET = {target: op for op in _SWAPPED for target in (op.theirs, op.ours[0])}
 # The ways in which Dynamo records a call; a method is its name.
 _BY_SPELLING = {
@@ -44,8 +44,9 @@ def swap_before_autograd(graph: Graph) -> None:
         x = source.meta.get("example_value")
         if type(x) is not FakeTensor or not x.requires_grad or not isinstance(dim, int):
             continue
-        # Torch's derivatives are slower at any size, and on any device.
-        if _has_kernel(x.device) and _evaluate(op.ours[0], (x, dim), given) is not None:
+        # Torch's derivatives take several more passes, which outweighs all but the shortest lines.
+        gains = has_kernel(x.device) and op.gain and not op.gain.has_many_short_lines(x, dim)
+        if gains and _evaluate(op.ours[0], (x, dim), given) is not None:
             node.op, node.target = "call_function", op.ours[0]
             node.args, node.kwargs = (source, dim), given
 
@@ -70,52 +71,28 @@ def _rewrite_elementwise(op: Op, node: Node) -> None:
         not isinstance(x, Tensor) or (x.dim() == 0 and x.dtype != result.dtype) for x in operands
     ):
         return
-    if _has_kernel(result.device) and _is_large(op, result):
+    if has_kernel(result.device) and op.gain and op.gain.is_large(result):
         _replace(node, node, op.ours[0], node.args, {})
 
 
 def _rewrite_scan(op: Op, node: Node) -> None:
-    ours = op.ours[0]
-    options = named_arguments(ours, node.args, node.kwargs)
-    source = options.pop("x")
-    if node.target is op.theirs and not _scan_gains(op, source.meta["val"], options):
-        return
-    if result := values_of(node):
-        scan = Scan(op, source, result, dict(options))
-        scan.absorb_neighbours()
-        if scan.options != options and _replace_scan(
-            node, scan.result, ours, scan.source, scan.options
-        ):
+    assert op.gain is not None
+    options = named_arguments(op.ours[0], node.args, node.kwargs)
+    source, values = options.pop("x"), values_of(node)
+    plain = Scan(op, source, node, options)
+    candidates = [plain] if node.target is op.theirs else []
+    if values is not None:
+        fused = Scan(op, source, values, dict(options))
+        fused.absorb_neighbours()
+        if fused.source is not source or fused.result is not values:
+            candidates.insert(0, fused)
+    for scan in candidates:
+        x, dim = scan.source.meta["val"], scan.options["dim"]
+        if node.target is op.theirs and not op.gain.on_scan(x, dim, scan is not plain):
+            continue
+        flags = {name: value for name, value in scan.options.items() if name != "dim" and value}
+        if _replace(node, scan.result, op.ours[0], (scan.source, dim), flags):
             return
-    if node.target is op.theirs:
-        _replace_scan(node, node, ours, source, options)
-
-
-def _scan_gains(op: Op, x: Tensor, options: dict[str, Any]) -> bool:
-    if not _has_kernel(x.device) or not _is_large(op, x):
-        return False
-    # Inductor makes a scan of one element part of its neighbours.
-    if x.dim() == 0 or statically_known_true(x.size(options["dim"]) <= 1):
-        return False
-    # For a GPU it also writes a scan of its own, fused with them, except of complex numbers.
-    return x.device.type == "cpu" or x.is_complex()
-
-
-def _has_kernel(device: torch.device) -> bool:
-    return device.type == "cpu" or (device.type == "cuda" and build_info.gpu != "none")
-
-
-def _is_large(op: Op, x: Tensor) -> bool:
-    """A dynamic size counts as large: a call can lose a microsecond, and gain without limit."""
-    assert op.faster_from is not None
-    return not statically_known_true(x.numel() < op.faster_from)
-
-
-def _replace_scan(
-    scan: Node, old: Node, target: OpOverload, source: Node, options: dict[str, Any]
-) -> bool:
-    flags = {name: value for name, value in options.items() if name != "dim" and value}
-    return _replace(scan, old, target, (source, options["dim"]), flags)
 
 
 def _replace(

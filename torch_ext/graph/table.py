@@ -8,6 +8,7 @@ import torch
 from torch._ops import OpOverload
 
 from torch_ext._extension import build_info
+from torch_ext.graph.gains import Gain
 
 
 @dataclass(frozen=True)
@@ -18,8 +19,8 @@ class Op:
     overloads: tuple[str, ...] = ("default",)
     # Whether torch has an op of this name, for which this one can stand in.
     in_torch: bool = False
-    # From how many elements a compiled graph gains by the swap on the CPU. None: never swap.
-    faster_from: int | None = None
+    # Where a compiled graph gains by the swap. None: never swap.
+    gain: Gain | None = None
     # Whether to swap it in before autograd, at any size, for the sake of its derivative.
     swaps_derivative: bool = False
     # What an exclusive scan starts with.
@@ -42,30 +43,38 @@ class Op:
 
 
 _WITH_NUMBER = ("default", "Tensor_Scalar")
+_WIDEST = (torch.int64, torch.complex64, torch.complex128)
 _ALL = (
-    Op("gcd", "gcd", _WITH_NUMBER, in_torch=True, faster_from=256, onnx="gcd"),
+    Op("gcd", "gcd", _WITH_NUMBER, in_torch=True, gain=Gain(256), onnx="gcd"),
     # Never swapped into a graph: it raises where torch's wraps.
     Op("lcm", "gcd", _WITH_NUMBER, in_torch=True, onnx="lcm"),
     Op(
         "cumsum",
         "scan",
         in_torch=True,
-        faster_from=4096,
+        gain=Gain(4096, 32, _WIDEST),
         identity=0,
         onnx="cumsum",
         adds_totals=True,
     ),
-    Op("cumprod", "scan", in_torch=True, faster_from=4096, swaps_derivative=True, identity=1),
+    Op(
+        "cumprod",
+        "scan",
+        in_torch=True,
+        gain=Gain(8192, 32, (*_WIDEST, torch.float64)),
+        swaps_derivative=True,
+        identity=1,
+    ),
     Op(
         "logcumsumexp",
         "scan",
         in_torch=True,
-        faster_from=256,
+        gain=Gain(256),
         swaps_derivative=True,
         identity=-math.inf,
     ),
-    Op("cummax", "scan", in_torch=True, faster_from=4096),
-    Op("cummin", "scan", in_torch=True, faster_from=4096),
+    Op("cummax", "scan", in_torch=True, gain=Gain(4096, level=None)),
+    Op("cummin", "scan", in_torch=True, gain=Gain(4096, level=None)),
     Op("linear_scan", "scan"),
     Op("lengths_to_offsets", "scan", onnx="lengths_to_offsets", axis=-1),
     Op("_recurrence", "scan"),
