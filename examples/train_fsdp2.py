@@ -35,7 +35,7 @@ class Transformer(nn.Module):
         mask = nn.Transformer.generate_square_subsequent_mask(length)
         for block in self.blocks:
             x = block(x, mask, is_causal=True)
-        return self.head(x)
+        return self.head(x.flatten(0, 1))
 
 
 class Trainer:
@@ -53,7 +53,7 @@ class Trainer:
         start = torch.randint(VOCABULARY, (self.batch, 1), generator=self.data)
         tokens = (start + 3 * torch.arange(self.length + 1)) % VOCABULARY
         logits = self.model(tokens[:, :-1])
-        loss = nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+        loss = nn.functional.cross_entropy(logits, tokens[:, 1:].flatten())
         loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()

@@ -60,7 +60,7 @@ const Vocabulary kVocabulary{
     [](uint8_t code) { return dtype_name(static_cast<at::ScalarType>(code)); }};
 
 Kernels cpu_kernels() {
-  return {TORCH_EXT_FOR_CURRENT_ISA(reduce_sources), TORCH_EXT_FOR_CURRENT_ISA(copy_bytes)};
+  return {TORCH_EXT_FOR_CURRENT_ISA(reduce_sources), TORCH_EXT_FOR_CURRENT_ISA(copy_together)};
 }
 
 at::Tensor shared_tensor(SharedHeap& heap, int64_t count, at::ScalarType type) {

@@ -20,8 +20,17 @@ using ReduceKernel = void(const reduce::Reduction& reduction, ReduceOperand targ
                           const ReduceOperand* sources, int64_t source_count, int64_t count,
                           bool stream);
 
-using CopyKernel = void(char* target, const char* source, size_t bytes, bool stream);
+struct Move {
+  char* target;
+  const char* source;
+  size_t bytes;
+  bool stream;
+};
 
-TORCH_EXT_DECLARE_PER_ISA(ReduceKernel reduce_sources; CopyKernel copy_bytes)
+// Copies side by side, so that one move's stores overlap another's loads. No target may overlap
+// another target, or a source. It uses up the moves.
+using CopyKernel = void(Move* moves, int count);
+
+TORCH_EXT_DECLARE_PER_ISA(ReduceKernel reduce_sources; CopyKernel copy_together)
 
 }  // namespace torch_ext::cpu

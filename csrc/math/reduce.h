@@ -56,9 +56,9 @@ TORCH_EXT_INLINE V combine(V left, V right) {
   } else if constexpr (kOp == Operator::Product) {
     return left * right;
   } else if constexpr (kOp == Operator::Min) {
-    return (left <= right) | (left != left) ? left : right;
+    return ((left <= right) | (left != left)) ? left : right;
   } else if constexpr (kOp == Operator::Max) {
-    return (left >= right) | (left != left) ? left : right;
+    return ((left >= right) | (left != left)) ? left : right;
   } else if constexpr (kOp == Operator::And) {
     return left & right;
   } else if constexpr (kOp == Operator::Or) {

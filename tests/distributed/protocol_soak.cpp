@@ -62,8 +62,9 @@ void sum(const reduce::Reduction&, cpu::ReduceOperand target, const cpu::ReduceO
   }
 }
 
-void copy(char* target, const char* source, size_t bytes, bool) {
-  std::memcpy(target, source, bytes);
+// Last first, because the real kernel keeps no order either.
+void copy(cpu::Move* moves, int count) {
+  while (count-- > 0) std::memcpy(moves[count].target, moves[count].source, moves[count].bytes);
 }
 
 void require(bool holds, const std::string& fault) {

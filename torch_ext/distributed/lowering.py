@@ -74,6 +74,7 @@ class Lowering:
         self._rank = rank
         self._collective = collective
         self._shared = shared
+        self._only_gathers = collective is Collective.ALL_GATHER and len(phases) == 1
         self._order = block_order(topology)
         self._own_slots = range(topology.size)
         self._receives: list[Step] = []
@@ -242,14 +243,19 @@ class Lowering:
             self._published |= fresh
             steps += self._copy(sorted(fresh), _Where(Buffer.STAGE, self._own_slots), source, lag)
             source = _Where(Buffer.STAGE, self._own_slots)
-        if in_place and tag == 0:
-            steps += own_copy
-        else:
-            steps += [Signal(tag, lag), *own_copy, self._wait({*given, *expected}, tag, lag)]
+        # With no other phase, a round is read while the next is staged: the executor makes
+        # consecutive copies side by side, and a core is faster at that than at each in turn.
+        overlaps = self._only_gathers and not in_place
+        reads: list[Step] = []
         for peer, positions in expected.items():
             there = _Where(source.buffer, source.slots, peer)
-            steps += self._copy(sorted(positions), _OUTPUT, there, lag)
-        return steps
+            reads += self._copy(sorted(positions), _OUTPUT, there, lag + overlaps)
+        if in_place and tag == 0:
+            return [*steps, *own_copy, *reads]
+        wait = self._wait({*given, *expected}, tag, lag + overlaps)
+        if overlaps:
+            return [wait, *steps, self._keep_own_block(lag + 1), *reads, Signal(tag, lag)]
+        return [*steps, Signal(tag, lag), *own_copy, wait, *reads]
 
     def _keep_own_block(self, lag: int) -> Copy:
         return Copy((self._rank,), _place(Buffer.OUTPUT), _place(Buffer.INPUT), lag)

@@ -1,9 +1,10 @@
 """How the ranks of a new group tell each other things, through its store."""
 
 import json
+import os
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -29,7 +30,9 @@ class Rendezvous:
             store.delete_key("secret")
 
     def connect_gloo(self, name: str, rank: int, size: int) -> Any:
-        return dist.ProcessGroupGloo(dist.PrefixStore(name, self._store), rank, size, self.timeout)
+        store = dist.PrefixStore(name, self._store)
+        with _new_threads_do_not_preempt():
+            return dist.ProcessGroupGloo(store, rank, size, self.timeout)
 
     def gather(self, value: Any) -> list[Any]:
         """Returns every rank's JSON value. If a rank has reported an error instead, all raise."""
@@ -67,3 +70,18 @@ class Rendezvous:
         self._store.set(keys[self.rank], json.dumps(answer))
         self._store.wait(keys, self.timeout)
         return [json.loads(text) for text in self._store.multi_get(keys)]
+
+
+@contextmanager
+def _new_threads_do_not_preempt() -> Iterator[None]:
+    """Threads started meanwhile inherit SCHED_BATCH.
+
+    Gloo's event thread spins while another holds a connection's lock. If it woke by preempting
+    that very thread, it spins for a whole time slice, and a message takes milliseconds.
+    """
+    with ExitStack() as restore:
+        with suppress(OSError):  # Some sandboxes refuse, which only costs speed.
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield

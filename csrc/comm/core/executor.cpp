@@ -38,10 +38,11 @@ void Executor::begin(const Call& call, const Schedule& schedule, const Request& 
   for (const Step& step : schedule.steps) {
     const bool stages = step.action == Action::Copy && step.target.staged() &&
                         step.sources[0].buffer == Buffer::Input;
-    if (step.lag > 0 || !(stages || step.action == Action::Signal)) break;
-    run_step(step, 0);
+    if (step.lag == 0 && !stages && step.action != Action::Signal) break;
+    if (step.lag == 0) run_step(step, 0);
     ++steps_begun_;
   }
+  make_moves();
 }
 
 void Executor::finish() {
@@ -123,10 +124,12 @@ void Executor::run_turn(int64_t turn) {
     const int64_t round = turn - step.lag;
     if (round >= 0 && round < rounds_) run_step(step, round);
   }
+  make_moves();
   if (on_trial) trial.end_round(timing ? 1.0 * (Clock::now() - start).count() / bytes : 0);
 }
 
 void Executor::run_step(const Step& step, int64_t round) {
+  if (step.action != Action::Copy) make_moves();
   switch (step.action) {
     case Action::Copy:
     case Action::Reduce:
@@ -163,9 +166,11 @@ void Executor::copy(const Step& step, const Chunk& chunk) {
   const Block *from = strided_block(source, chunk), *to = strided_block(target, chunk);
   if (!from && !to) {
     char *into = address(target, chunk), *out_of = address(source, chunk);
-    if (into != out_of) kernels_.copy(into, out_of, chunk.length * bytes, streams(target));
+    const size_t size = chunk.length * bytes;
+    if (into != out_of) put_off({into, out_of, size, streams(target)});
     return;
   }
+  make_moves();
   char* packed = !to ? address(target, chunk) : !from ? address(source, chunk) : spare_chunk(0);
   const int64_t piece = from && to ? kSpareBytes / bytes : chunk.length;
   for (int64_t done = 0; done < chunk.length; done += piece) {
@@ -173,6 +178,26 @@ void Executor::copy(const Step& step, const Chunk& chunk) {
     if (from) from->read(chunk.start + done, length, bytes, packed);
     if (to) to->write(chunk.start + done, length, bytes, packed);
   }
+}
+
+void Executor::put_off(const cpu::Move& move) {
+  constexpr size_t kMostMoves = 3;
+  for (const cpu::Move& earlier : moves_) {
+    const auto overlap = [&](const char* old, const char* fresh) {
+      return old < fresh + move.bytes && fresh < old + earlier.bytes;
+    };
+    if (moves_.size() == kMostMoves || overlap(earlier.target, move.target) ||
+        overlap(earlier.target, move.source) || overlap(earlier.source, move.target)) {
+      make_moves();
+      break;
+    }
+  }
+  moves_.push_back(move);
+}
+
+void Executor::make_moves() {
+  if (!moves_.empty()) kernels_.copy(moves_.data(), moves_.size());
+  moves_.clear();
 }
 
 void Executor::reduce(const Step& step, const Chunk& whole) {

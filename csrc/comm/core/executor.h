@@ -42,6 +42,8 @@ class Executor {
   void run_turn(int64_t turn);
   void run_step(const Step& step, int64_t round);
   void copy(const Step& step, const Chunk& chunk);
+  void put_off(const cpu::Move& move);
+  void make_moves();
   void reduce(const Step& step, const Chunk& chunk);
   void start_transfer(const Step& step, int64_t round);
   void finish_transfers(int tag, int64_t round);
@@ -75,6 +77,7 @@ class Executor {
   std::vector<const char*> shared_tensors_;  // By seat.
   std::vector<int64_t> block_starts_;
   std::vector<Unfinished> unfinished_;
+  std::vector<cpu::Move> moves_;  // Consecutive copies, put off to be made together.
   std::vector<cpu::ReduceOperand> operands_;
   std::vector<std::vector<char>> spare_chunks_;  // Contiguous stand-ins for strided chunks.
 };

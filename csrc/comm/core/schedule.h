@@ -11,7 +11,9 @@ namespace torch_ext::comm {
 
 constexpr int64_t kStagingBytes = 15 << 20;
 // Each rank's staging starts with two areas of this size, which short collectives use in turns.
-constexpr int64_t kShortStagingBytes = 8 << 10;
+// The rest then starts half a page off. Large tensors start just past a page boundary, and a copy
+// slows to half when its target is just ahead of its source within their pages.
+constexpr int64_t kShortStagingBytes = 9 << 10;
 constexpr int kSignalTags = 64;
 constexpr int kTransferTags = 256;
 

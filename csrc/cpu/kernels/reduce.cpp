@@ -202,22 +202,49 @@ class Tree {
   const int element_bytes_, partial_bytes_;
 };
 
-// Streaming stores are ordered only by end_streaming.
-void stream_bytes(char* target, const char* source, size_t bytes) {
+constexpr size_t kLineBytes = 64;
+
+TORCH_EXT_INLINE void advance(Move& move, size_t bytes) {
+  move = {move.target + bytes, move.source + bytes, move.bytes - bytes, move.stream};
+}
+
+void copy_plainly(Move& move, size_t bytes) {
+  if (bytes > 0) std::memcpy(move.target, move.source, bytes);
+  advance(move, bytes);
+}
+
+void align_target(Move& move) {
+  const size_t head = -reinterpret_cast<uintptr_t>(move.target) % kLineBytes;
+  copy_plainly(move, head < move.bytes ? head : move.bytes);
+}
+
+// To an aligned target. Streaming stores are ordered only by end_streaming. All loads come first:
+// one that follows a store to the same offset in another page is held up until that store is done.
+template <size_t kBytes>
+TORCH_EXT_INLINE void copy_lines(Move& move) {
+  constexpr int kRegisters = kBytes / kVectorBytes;
+  const Move own = move;
+  Floats values[kRegisters];
+  TORCH_EXT_UNROLL
+  for (int k = 0; k < kRegisters; ++k) values[k] = load<Floats>(own.source + k * kVectorBytes);
+  TORCH_EXT_UNROLL
+  for (int k = 0; k < kRegisters; ++k) {
+    char* target = own.target + k * kVectorBytes;
 #if defined(__x86_64__)
-  const size_t head = -reinterpret_cast<uintptr_t>(target) % 64;
-  if (bytes >= head + 64) {
-    std::memcpy(target, source, head);
-    target += head, source += head, bytes -= head;
-    for (; bytes >= 64; target += 64, source += 64, bytes -= 64) {
-      TORCH_EXT_UNROLL
-      for (int at = 0; at < 64; at += kVectorBytes) {
-        TORCH_EXT_X86(stream_ps)(reinterpret_cast<float*>(target + at), load<Floats>(source + at));
-      }
+    if (own.stream) {
+      TORCH_EXT_X86(stream_ps)(reinterpret_cast<float*>(target), values[k]);
+      continue;
     }
-  }
 #endif
-  std::memcpy(target, source, bytes);
+    store(target, values[k]);
+  }
+  advance(move, kBytes);
+}
+
+void stream_bytes(Move move) {
+  align_target(move);
+  while (move.bytes >= kLineBytes) copy_lines<kLineBytes>(move);
+  copy_plainly(move, move.bytes);
 }
 
 void end_streaming() {
@@ -237,15 +264,28 @@ void reduce_sources(const Reduction& reduction, ReduceOperand target, const Redu
     const int64_t length = count - first < tree.tile_length() ? count - first : tree.tile_length();
     const ReduceOperand part = tree.advance(target, first);
     tree.node({stream ? tile : part.data, part.partial}, sources, source_count, first, length);
-    if (stream) stream_bytes(part.data, tile, tree.bytes(part, length));
+    if (stream)
+      stream_bytes({part.data, tile, static_cast<size_t>(tree.bytes(part, length)), true});
   }
   if (stream) end_streaming();
 }
 
-void copy_bytes(char* target, const char* source, size_t bytes, bool stream) {
-  if (!stream) return void(std::memcpy(target, source, bytes));
-  stream_bytes(target, source, bytes);
-  end_streaming();
+void copy_together(Move* moves, int count) {
+  constexpr size_t kStride = kVectorBytes >= 32 ? 512 : 256;
+  bool streams = false;
+  for (int i = 0; i < count; ++i) streams |= moves[i].stream;
+  // Within the caches, nothing beats the C library.
+  for (int i = 0; streams && i < count; ++i) align_target(moves[i]);
+  for (bool more = streams; more;) {
+    more = false;
+    for (int i = 0; i < count; ++i) {
+      if (moves[i].bytes < kStride) continue;
+      copy_lines<kStride>(moves[i]);
+      more = true;
+    }
+  }
+  for (int i = 0; i < count; ++i) copy_plainly(moves[i], moves[i].bytes);
+  if (streams) end_streaming();
 }
 
 }  // namespace torch_ext::cpu::TORCH_EXT_ISA
