@@ -207,7 +207,7 @@ def segments(group: str, settings: Settings, rng: random.Random) -> Iterator[Res
     whole = partial(torch_ext.cumsum, dim=1)
     for shape, mean in itertools.product([(1, -1, 1), (1, -1, 128)], [64, 4000]):
         x = draw(shape, torch.float32, 256 * MIB)
-        offsets = torch.randint(x.size(1), (x.size(1) // mean + 1,), device="cuda").sort().values
+        offsets = torch.randint(x.size(1), (x.size(1) // mean + 2,), device="cuda").sort().values
         offsets[0], offsets[-1] = 0, x.size(1)
         ours = partial(whole, offsets=offsets)
         yield race(group, f"mean length {mean}", x, ours, {"whole": whole}, rival=False)

@@ -24,7 +24,9 @@ TORCH_EXT_DEVICE int claim_tile(const ScanArguments<Op>& arguments) {
 }
 
 template <typename Op, typename DTypes>
-TORCH_EXT_KERNEL(kMaxThreads, DTypes::kFixed ? 5 : 2)
+TORCH_EXT_KERNEL(kMaxThreads, !DTypes::kFixed                   ? 2
+                              : sizeof(typename Op::State) == 8 ? 5
+                                                                : 4)
 void scan_kernel(const ScanArguments<Op> arguments) {
   const Tiling& tiling = arguments.tiling;
   const Tile tile(tiling, claim_tile(arguments), arguments.segments.reverse);

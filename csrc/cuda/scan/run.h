@@ -48,8 +48,10 @@ class Run {
     number_ = tiling.runs.split(outer_);
     const int left = tile.count[kAlong] - number_ * tiling.run_length;
     length_ = !has_line() ? 0 : left < tiling.run_length ? left : tiling.run_length;
-    if (is_segmented() && length_ > 0) {
-      segment_ = arguments.segments.find(steps_before(), 0, arguments.segments.count);
+    if (!is_segmented()) {
+      starts_ = tile.layer == 0 && number_ == 0;
+    } else if (length_ > 0) {
+      find_starts();
     }
   }
 
@@ -65,6 +67,8 @@ class Run {
  private:
   using Value = typename Op::Value;
   using Inputs = typename Op::Inputs;
+
+  using Steps = __uint128_t;  // A bit for each.
 
   // Results replace inputs, so the compiler cannot move loads ahead of stores by itself.
   static constexpr int kBatch = 8;
@@ -93,19 +97,32 @@ class Run {
             is_reverse() ? -image.pitch[kAlong] : image.pitch[kAlong]};
   }
 
-  // The step of this run at which a segment starts, or the run's length if it starts later.
-  TORCH_EXT_DEVICE int step_of(int64_t segment) const {
-    const int64_t step = arguments_.segments.start_of(segment) - steps_before();
-    return step < 0 ? -1 : step < length_ ? int(step) : length_;
+  // Done once, and while the tile is on its way, so that the walks need not read offsets.
+  TORCH_EXT_DEVICE void find_starts() {
+    const Segments& segments = arguments_.segments;
+    const int64_t origin = steps_before();
+    int64_t segment = segment_ = segments.find(origin, 0, segments.count);
+    starts_ = segments.start_of(segment) == origin;
+    TORCH_EXT_NOT_UNROLLED
+    while (++segment < segments.count) {
+      const int64_t step = segments.start_of(segment) - origin;
+      // Invalid offsets may go backwards.
+      if (step <= 0 || step >= length_ || (starts_ >> step) != 0) break;
+      starts_ |= Steps{1} << step;
+      segment = segments.find_after(origin + step, segment);
+    }
   }
 
-  TORCH_EXT_DEVICE State start(int64_t segment) const {
+  // The state before a step at which the line or a segment starts.
+  TORCH_EXT_DEVICE State start([[maybe_unused]] int step) const {
     if constexpr (Op::kTakesInitial) {
       const Image& image = arguments_.tiling.image[ScanPlan::kInitial];
       if (image.data != nullptr) {
+        const Segments& segments = arguments_.segments;
+        const int64_t segment = segments.find_after(steps_before() + step, segment_);
         const char* address = tile_.first_line(image, ScanPlan::kInitial, size_of(image.dtype)) +
                               inner_ * image.stride[kInner] + outer_ * image.stride[kOuter] +
-                              arguments_.segments.along_axis(segment) * image.stride[kAlong];
+                              segments.along_axis(segment) * image.stride[kAlong];
         return Op::start(read_cast_element<Value>(address, image.dtype, kAccumulator<Value>));
       }
     }
@@ -137,17 +154,13 @@ class Run {
     [[maybe_unused]] Cursor positions{};
     if constexpr (Op::kWritesPositions) positions = cursor(ScanPlan::kPositions);
 
-    int64_t segment = segment_;
-    bool restarts = is_segmented() ? step_of(segment) == 0 : tile_.layer == 0 && number_ == 0;
-    if (restarts) state = start(segment);
-
     const int64_t origin =
         is_reverse() ? arguments_.segments.length - 1 - steps_before() : steps_before();
     const auto take = [&](int step, const Inputs& inputs, bool exclusive) {
       const State term =
           arguments_.op.template lift<false>(inputs, origin + (is_reverse() ? -step : step));
       // The identity is not one for every value: an infinite gate times its zero is NaN.
-      const bool is_first = !kWrites && !DTypes::kFixed && step == 0 && !restarts;
+      const bool is_first = !kWrites && !DTypes::kFixed && step == 0 && !(starts_ & 1);
       const State after = Op::settle(is_first ? term : Op::combine(state, term));
       if constexpr (kWrites) {
         const State shown = exclusive ? state : after;
@@ -159,33 +172,39 @@ class Run {
     };
 
     int step = 0;
-    int boundary = is_segmented() ? step_of(segment + 1) : length_;
+    Steps starts = starts_;
     if constexpr (DTypes::kFixed) {
+      static_assert(!Op::kTakesInitial, "a line's first run begins with the identity here");
       TORCH_EXT_NOT_UNROLLED
-      for (; step + kBatch <= boundary; step += kBatch) {
+      for (; step + kBatch <= length_; step += kBatch, starts >>= kBatch) {
         Inputs batch[kBatch];
         TORCH_EXT_UNROLLED
         for (int i = 0; i < kBatch; ++i) read(from, batch[i]);
-        const auto take_all = [&](bool exclusive) {
+        const auto take_all = [&](bool exclusive, uint32_t restarts) {
           TORCH_EXT_UNROLLED
-          for (int i = 0; i < kBatch; ++i) take(step + i, batch[i], exclusive);
+          for (int i = 0; i < kBatch; ++i) {
+            if (restarts >> i & 1) state = Op::identity();
+            take(step + i, batch[i], exclusive);
+          }
         };
-        kWrites&& arguments_.exclusive ? take_all(true) : take_all(false);
+        // The usual cases get code without selections.
+        if (is_segmented()) {
+          take_all(arguments_.exclusive, uint32_t(starts));
+        } else if (kWrites && arguments_.exclusive) {
+          take_all(true, 0);
+        } else {
+          take_all(false, 0);
+        }
       }
     }
     TORCH_EXT_NOT_UNROLLED
-    for (; step < length_; ++step) {
-      if (step == boundary) {
-        segment = arguments_.segments.find_after(steps_before() + step, segment);
-        boundary = step_of(segment + 1);
-        state = start(segment);
-        restarts = true;
-      }
+    for (; step < length_; ++step, starts >>= 1) {
+      if (starts & 1) state = start(step);
       Inputs inputs;
       read(from, inputs);
       take(step, inputs, arguments_.exclusive);
     }
-    return {state, restarts};
+    return {state, starts_ != 0};
   }
 
   const ScanArguments<Op>& arguments_;
@@ -193,6 +212,7 @@ class Run {
   const StagedTile (&staged_)[ScanPlan::kRoles];
   int inner_, number_, outer_;
   int length_;
+  Steps starts_ = 0;     // Where the line or a segment starts.
   int64_t segment_ = 0;  // The one that holds the run's first position.
 };
 
