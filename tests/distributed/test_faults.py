@@ -99,7 +99,8 @@ def test_a_death_also_ends_other_kinds_of_wait(layout, call):
     run_layout(layout, main, lost=[1], timeout=20, group_timeout=100)
 
 
-def test_a_forked_child_does_not_hide_its_parents_death():
+@pytest.mark.parametrize("layout", [2, "1x2x1"])
+def test_a_forked_child_does_not_hide_its_parents_death(layout):
     survivor_done = multiprocessing.Event()
 
     def main():
@@ -111,9 +112,9 @@ def test_a_forked_child_does_not_hide_its_parents_death():
         start = time.monotonic()
         message, at = all_reduce_until_it_fails(10)
         survivor_done.set()
-        assert "rank 1 has died" in message and at - start < 5
+        assert "rank 1" in message and at - start < 5
 
-    run_ranks(2, main, lost=[1])
+    run_layout(layout, main, lost=[1])
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

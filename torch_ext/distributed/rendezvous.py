@@ -1,14 +1,15 @@
 """How the ranks of a new group tell each other things, through its store."""
 
 import json
-import os
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
+
+from torch_ext.distributed import gloo
 
 
 class Rendezvous:
@@ -30,9 +31,7 @@ class Rendezvous:
             store.delete_key("secret")
 
     def connect_gloo(self, name: str, rank: int, size: int) -> Any:
-        store = dist.PrefixStore(name, self._store)
-        with _new_threads_do_not_preempt():
-            return dist.ProcessGroupGloo(store, rank, size, self.timeout)
+        return gloo.connect(dist.PrefixStore(name, self._store), rank, size, self.timeout)
 
     def gather(self, value: Any) -> list[Any]:
         """Returns every rank's JSON value. If a rank has reported an error instead, all raise."""
@@ -70,18 +69,3 @@ class Rendezvous:
         self._store.set(keys[self.rank], json.dumps(answer))
         self._store.wait(keys, self.timeout)
         return [json.loads(text) for text in self._store.multi_get(keys)]
-
-
-@contextmanager
-def _new_threads_do_not_preempt() -> Iterator[None]:
-    """Threads started meanwhile inherit SCHED_BATCH.
-
-    Gloo's event thread spins while another holds a connection's lock. If it woke by preempting
-    that very thread, it spins for a whole time slice, and a message takes milliseconds.
-    """
-    with ExitStack() as restore:
-        with suppress(OSError):  # Some sandboxes refuse, which only costs speed.
-            if os.sched_getscheduler(0) == os.SCHED_OTHER:
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-                restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
-        yield
