@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
+import torch._functorch.config
 from torch import Tensor
 
 import torch_ext

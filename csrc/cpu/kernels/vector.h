@@ -117,42 +117,66 @@ TORCH_EXT_INLINE bool all_lanes(Mask mask) {
 #endif
 }
 
+#if defined(__AVX512F__)
+// Of the 4-byte words of a whole register.
+template <typename V>
+TORCH_EXT_INLINE uint16_t word_mask(int first, int end) {
+  const auto below = [](int lane) {
+    lane = lane < 0 ? 0 : lane > kLanesOf<V> ? kLanesOf<V> : lane;
+    return (1u << lane * sizeof(ElementOf<V>) / 4) - 1;
+  };
+  return below(end) & ~below(first);
+}
+#endif
+
 // These two touch only the lanes from `first` to before `end`, which may lie outside the vector.
 // Lanes are 4 or 8 bytes, and those not loaded are zero.
 template <typename V>
 TORCH_EXT_INLINE V load_lanes(const void* from, int first, int end) {
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+  const uint16_t mask = word_mask<V>(first, end);
+  if constexpr (sizeof(V) == 32) {
+    return bit_cast<V>(_mm256_maskz_loadu_ps(mask, from));
+  } else {
+    return bit_cast<V>(_mm512_maskz_loadu_ps(mask, from));
+  }
+#elif defined(__AVX2__)
   using Words = Vector<int32_t, sizeof(V) / 4>;
   const Words lane = lane_numbers<Words>() / int32_t{sizeof(ElementOf<V>) / 4};
   const Words mask = (lane >= first) & (lane < end);
   const auto* words = static_cast<const float*>(from);
   if constexpr (sizeof(V) == 16) {
     return bit_cast<V>(_mm_maskload_ps(words, bit_cast<__m128i>(mask)));
-  } else if constexpr (sizeof(V) == 32) {
-    return bit_cast<V>(_mm256_maskload_ps(words, bit_cast<__m256i>(mask)));
   } else {
-#if defined(__AVX512F__)
-    return bit_cast<V>(_mm512_maskz_loadu_ps(_mm512_movepi32_mask(bit_cast<__m512i>(mask)), words));
-#endif
+    return bit_cast<V>(_mm256_maskload_ps(words, bit_cast<__m256i>(mask)));
   }
 #else
   V v{};
   TORCH_EXT_UNROLL
   for (int i = 0; i < kLanesOf<V>; ++i) {
-    if (first <= i && i < end)
+    if (first <= i && i < end) {
       v[i] = load<ElementOf<V>>(static_cast<const ElementOf<V>*>(from) + i);
+    }
   }
   return v;
 #endif
 }
 
-// A masked store is slower than this on AMD.
 template <typename V>
 TORCH_EXT_INLINE void store_lanes(void* to, V v, int first, int end) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(V) == 32) {
+    _mm256_mask_storeu_ps(to, word_mask<V>(first, end), bit_cast<__m256>(v));
+  } else {
+    _mm512_mask_storeu_ps(to, word_mask<V>(first, end), bit_cast<__m512>(v));
+  }
+#else
+  // AVX2's masked store is slower than this on AMD.
   TORCH_EXT_UNROLL
   for (int i = 0; i < kLanesOf<V>; ++i) {
     if (first <= i && i < end) store(static_cast<ElementOf<V>*>(to) + i, ElementOf<V>{v[i]});
   }
+#endif
 }
 
 // Calls the x86 intrinsic of this name for a whole register.

@@ -7,6 +7,7 @@
 
 #include "cpu/kernels/scan/operands.h"
 #include "cpu/kernels/scan/pieces.h"
+#include "cpu/kernels/vector.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 
@@ -31,19 +32,22 @@ inline char* thread_scratch(size_t bytes) {
 template <int kBytes, bool kIntoRows>
 void move_tiles(char* line, int64_t length, char* rows, const Piece* tiles, int64_t count,
                 bool reverse) {
-  for (int64_t i = 0; i < count; ++i) {
-    const auto move = [&](int64_t steps) __attribute__((always_inline)) {
-      char* in_line = line + (reverse ? 1 - steps - tiles[i].begin : tiles[i].begin) * kBytes;
-      char* in_rows = rows + (i * kTile + (reverse ? kTile - steps : 0)) * kBytes;
-      kIntoRows ? std::memcpy(in_rows, in_line, steps * kBytes)
-                : std::memcpy(in_line, in_rows, steps * kBytes);
-    };
-    if (tiles[i].begin + kTile <= length) {
-      move(kTile);
-    } else {
-      if (kIntoRows) std::memset(rows + i * kTile * kBytes, 0, kTile * kBytes);
-      move(tiles[i].count);
-    }
+  const auto move = [&](int64_t i, int64_t steps, auto copy) TORCH_EXT_INLINE_LAMBDA {
+    char* in_line = line + (reverse ? 1 - steps - tiles[i].begin : tiles[i].begin) * kBytes;
+    char* in_rows = rows + (i * kTile + (reverse ? kTile - steps : 0)) * kBytes;
+    kIntoRows ? copy(in_rows, in_line, steps * kBytes) : copy(in_line, in_rows, steps * kBytes);
+  };
+  // memcpy would move half a register at a time.
+  const auto copy_row = [](char* to, const char* from, int64_t bytes) TORCH_EXT_INLINE_LAMBDA {
+    TORCH_EXT_UNROLL
+    for (int at = 0; at < bytes; at += kVectorBytes) store(to + at, load<Vector<float>>(from + at));
+  };
+  int64_t i = 0;
+  for (; i < count && tiles[i].begin + kTile <= length; ++i) move(i, kTile, copy_row);
+  for (; i < count; ++i) {
+    if (kIntoRows) std::memset(rows + i * kTile * kBytes, 0, kTile * kBytes);
+    move(i, tiles[i].count,
+         [](char* to, const char* from, size_t bytes) { std::memcpy(to, from, bytes); });
   }
 }
 
