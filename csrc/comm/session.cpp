@@ -15,6 +15,7 @@ using c10::ivalue::Future;
 
 // A rank that goes without destroying its group has probably raised, and its peers may never come.
 constexpr auto kPatienceAtExit = 2s;
+constexpr auto kUntilInterrupted = Clock::duration::max();
 
 struct Registry {
   std::mutex mutex;
@@ -39,7 +40,7 @@ void break_group(Communicator& communicator, const char* reason) {
 void settle(JobQueue& queue, Communicator& communicator, Clock::duration patience) {
   if (queue.held_by_this_thread()) return break_group(communicator, " was interrupted");
   for (const auto start = Clock::now(); !queue.drain(kTick);) {
-    if (Clock::now() - start > patience || interrupted()) {
+    if (Clock::now() - start > patience || (patience == kUntilInterrupted && interrupted())) {
       break_group(communicator, " has left the group with a collective unfinished");
     }
   }
@@ -216,7 +217,7 @@ void Session::close() {
   if (forked()) return;
   {
     const WithoutGil released;
-    close(Clock::duration::max());
+    close(kUntilInterrupted);
   }
   rethrow_interrupt();
 }
@@ -227,7 +228,7 @@ void Session::abort() {
   std::unique_lock lock(mutex_);
   if (communicator_) break_group(*communicator_, " has aborted the group");
   lock.unlock();
-  close(Clock::duration::max());
+  close(kPatienceAtExit);
 }
 
 void Session::settle_all() {

@@ -175,6 +175,19 @@ def test_a_signal_whose_handler_returns_leaves_the_wait_alone(rank):
 
 
 @on_ranks(2)
+def test_ctrl_c_interrupts_a_destroy_that_waits_for_queued_work(rank):
+    if rank == 0:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        dist.all_reduce(torch.ones(1), async_op=True)
+        signal_self(signal.SIGINT, 0.1)
+        with pytest.raises(KeyboardInterrupt):
+            dist.destroy_process_group()
+    else:
+        with pytest.raises(dist.DistBackendError, match="rank 0"):
+            dist.recv(torch.ones(1), 0)
+
+
+@on_ranks(2)
 def test_a_signal_handler_may_destroy_the_group(rank):
     if rank == 0:
         signal.signal(signal.SIGTERM, lambda *_: dist.destroy_process_group())

@@ -77,6 +77,8 @@ def test_contiguous_beside_transposed_channels_last_and_expanded(rank, size):
     output = torch.empty(5)
     reduce_scatter_single(output, torch.tensor(1.0 + rank).expand(10))
     assert output.tolist() == [3] * 5
+    dist.broadcast(output if rank else torch.tensor(7.0).expand(5), 0)
+    assert rank == 0 or output.tolist() == [7] * 5
 
 
 @on_ranks(2, 3, "1x2x2")

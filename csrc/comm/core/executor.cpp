@@ -170,6 +170,8 @@ void Executor::copy(const Step& step, const Chunk& chunk) {
     if (into != out_of) put_off({into, out_of, size, streams(target)});
     return;
   }
+  // The root of a broadcast gathers its tensor into itself.
+  if (from && to && from->layout == to->layout && from->first == to->first) return;
   make_moves();
   char* packed = !to ? address(target, chunk) : !from ? address(source, chunk) : spare_chunk(0);
   const int64_t piece = from && to ? kSpareBytes / bytes : chunk.length;

@@ -33,10 +33,13 @@ int64_t available_bytes() {
   constexpr int64_t kUnlimited = int64_t{1} << 50;
   const int64_t machine = 1024 * (read_figure("/proc/meminfo", "MemAvailable:", kUnlimited) +
                                   read_figure("/proc/meminfo", "SwapFree:", 0));
-  const std::string container = "/sys/fs/cgroup/memory.";
-  const int64_t pinned =
-      read_figure(container + "stat", "anon", 0) + read_figure(container + "stat", "shmem", 0);
-  return std::min(machine, read_figure(container + "max", "", kUnlimited) - pinned);
+  // A container's limit, less what it cannot reclaim, in both versions of control groups.
+  const auto headroom = [&](const std::string& prefix, const char* limit, const char* anonymous) {
+    return read_figure(prefix + limit, "", kUnlimited) -
+           read_figure(prefix + "stat", anonymous, 0) - read_figure(prefix + "stat", "shmem", 0);
+  };
+  return std::min({machine, headroom("/sys/fs/cgroup/memory.", "max", "anon"),
+                   headroom("/sys/fs/cgroup/memory/memory.", "limit_in_bytes", "rss")});
 }
 
 }  // namespace
