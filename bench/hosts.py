@@ -48,6 +48,7 @@ class Measurement(NamedTuple):
     ours: float
     gloo: float
     link_bytes: float
+    payload_bytes: float
 
 
 def run(settings: Settings) -> Iterator[Result]:
@@ -70,7 +71,8 @@ def run(settings: Settings) -> Iterator[Result]:
         bound = lower_bound(TOPOLOGY, case.collective, message)[Level.POD]
         predicted = _predict(case, message)
         note = (
-            f"link bytes {measured.link_bytes / bound:.3f}x the lower bound, "
+            f"link bytes {measured.link_bytes / bound:.3f}x the lower bound "
+            f"({measured.payload_bytes / bound:.3f}x without frame headers), "
             f"simulator {predicted * 1e6:.0f} us ({predicted / measured.ours - 1:+.0%})"
         )
         name = f"float32, {case.size / 1024:.0f} KiB"
@@ -99,7 +101,7 @@ def _measure(case: Case, gloo: dist.ProcessGroup) -> Measurement:
 
     before = _link_bytes()
     _time(calls[0], repeats[0])
-    return Measurement(ours, theirs, (_link_bytes() - before) / repeats[0])
+    return Measurement(ours, theirs, *((_link_bytes() - before) / repeats[0]).tolist())
 
 
 def _prepare(case: Case, group: dist.ProcessGroup | None) -> Callable[[], torch.Tensor]:
@@ -132,9 +134,9 @@ def _time(call: Callable[[], object], repeats: int) -> float:
     return seconds.item()
 
 
-def _link_bytes() -> int:
+def _link_bytes() -> torch.Tensor:
     """In both directions together."""
     speaks_for_host = dist.get_rank() % two_hosts.RANKS_PER_HOST == 0
-    total = torch.tensor(two_hosts.bytes_sent() if speaks_for_host else 0)
+    total = torch.tensor(two_hosts.bytes_sent() if speaks_for_host else (0, 0))
     dist.all_reduce(total)
-    return int(total)
+    return total

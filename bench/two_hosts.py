@@ -20,6 +20,7 @@ RANKS_PER_HOST = 2
 GIGABITS = 1
 LINK = "link0"
 
+_FRAME_HEADER_BYTES = 14 + 20 + 32  # Ethernet, IPv4, and TCP with timestamps.
 _NEW_USER, _NEW_NETWORK = 0x10000000, 0x40000000
 _SEARCH_PATH = f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"
 
@@ -39,9 +40,10 @@ def run_on_two_hosts(function: Callable[..., Any], *arguments: Any, **options: A
     return _in_child(_run_job, function, *arguments, **options)
 
 
-def bytes_sent() -> int:
-    """All that this rank's host has put on the link, the headers of every frame included."""
-    return json.loads(iproute(f"tc -json -statistics qdisc show dev {LINK}"))[0]["bytes"]
+def bytes_sent() -> tuple[int, int]:
+    """What this rank's host has put on the link: in all, and as TCP's payload."""
+    counters = json.loads(iproute(f"tc -json -statistics qdisc show dev {LINK}"))[0]
+    return counters["bytes"], counters["bytes"] - _FRAME_HEADER_BYTES * counters["packets"]
 
 
 def iproute(command: str) -> str:

@@ -24,19 +24,19 @@ def _namespaces():
 def sum_and_count_bytes(count):
     rows = contributions(4, count, torch.float32)
     mine = rows[dist.get_rank()].clone()
-    before = two_hosts.bytes_sent()
+    _, before = two_hosts.bytes_sent()
     dist.barrier()
     dist.all_reduce(mine)
     dist.barrier()
     assert torch.equal(mine, promised_sum([[[0, 1], [2, 3]]], rows))
-    return two_hosts.bytes_sent() - before
+    return two_hosts.bytes_sent()[1] - before
 
 
 def test_a_tensor_crosses_the_link_once_each_way():
     count = 1 << 21
     for sent in two_hosts.run_on_two_hosts(sum_and_count_bytes, count):
-        # Frame headers add 4.6%. A ring would send 1.5 times the tensor, and four hosts twice.
-        assert 1 < sent / (4 * count) < 1.15
+        # A ring would send 1.5 times the tensor, and ranks that found no neighbour twice.
+        assert 1 < sent / (4 * count) < 1.05
 
 
 def reduce_until_the_link_is_cut(when):
