@@ -1,9 +1,8 @@
 // gcd and lcm. A thread takes a few neighbours along the output's fastest dimension.
 
-#include <algorithm>
-
 #include "cuda/divisor.h"
 #include "cuda/element.h"
+#include "cuda/grid.h"
 #include "cuda/kernels.h"
 #include "math/gcd.h"
 #include "ops/gcd_plan.h"
@@ -17,7 +16,7 @@ constexpr int kThreads = 128;
 struct GcdArguments {
   GcdPlan plan;
   Divisor<int64_t> extent[kMaxDims];  // Dimension 0 is counted in groups.
-  int64_t first_group, groups;
+  int64_t first_block, groups;
 };
 
 // Up to kGroup elements of one operand.
@@ -87,7 +86,7 @@ template <typename U>
 TORCH_EXT_KERNEL(kThreads, 4)
 void gcd_kernel(const GcdArguments arguments) {
   const GcdPlan& plan = arguments.plan;
-  int64_t index = arguments.first_group + int64_t{block_index()} * kThreads + thread_index();
+  int64_t index = (arguments.first_block + block_index()) * kThreads + thread_index();
   if (index >= arguments.groups) return;
 
   const auto& fastest = plan.layout.dim[0];
@@ -142,12 +141,8 @@ void launch_gcd(const GcdPlan& plan, Queue& queue) {
     arguments.extent[d] = Divisor<int64_t>(extent);
     arguments.groups *= extent;
   }
-  const int64_t blocks = (arguments.groups + kThreads - 1) / kThreads;
-  for (int64_t first = 0; first < blocks; first += kMaxBlocks) {
-    arguments.first_group = first * kThreads;
-    launch(plan.wide ? gcd_kernel<uint64_t> : gcd_kernel<uint32_t>,
-           {uint32_t(std::min(blocks - first, kMaxBlocks)), kThreads}, queue, arguments);
-  }
+  launch_blocks(plan.wide ? gcd_kernel<uint64_t> : gcd_kernel<uint32_t>,
+                (arguments.groups + kThreads - 1) / kThreads, kThreads, 0, queue, arguments);
 }
 
 }  // namespace torch_ext::gpu

@@ -11,15 +11,13 @@ namespace torch_ext::gpu {
 struct Grid {
   uint32_t blocks;
   int threads;
-  int shared_bytes = 0;
+  int shared_bytes;
 };
-
-// AMD's GPUs count a launch's threads in 32 bits, so more blocks than this take several launches.
-constexpr int64_t kMaxBlocks = int64_t{1} << 23;
 
 struct Hardware {
   Tuning tuning;
   int multiprocessors;
+  int max_blocks = 1 << 23;  // AMD's GPUs count a launch's threads in 32 bits.
 };
 
 class Queue {

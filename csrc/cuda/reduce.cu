@@ -5,9 +5,10 @@
 #include <c10/util/Float8_e5m2.h>
 #include <c10/util/Float8_e5m2fnuz.h>
 
-#include <algorithm>
+#include <iterator>
 
 #include "cuda/element.h"
+#include "cuda/grid.h"
 #include "cuda/kernels.h"
 #include "ops/reduce_plan.h"
 
@@ -23,7 +24,7 @@ constexpr int kMaxDepth = 48;
 
 struct ReduceArguments {
   ReducePlan plan;
-  int64_t first;
+  int64_t first_block;
   bool is_aligned;
 };
 
@@ -148,8 +149,8 @@ class Reducer {
 template <typename T>
 TORCH_EXT_KERNEL(kMaxThreads, 4)
 void reduce_kernel(const ReduceArguments arguments) {
-  const int64_t thread = int64_t{block_index()} * kMaxThreads + thread_index();
-  const int64_t first = arguments.first + thread * Reducer<T>::kCount;
+  const int64_t thread = (arguments.first_block + block_index()) * kMaxThreads + thread_index();
+  const int64_t first = thread * Reducer<T>::kCount;
   if (first < arguments.plan.count) Reducer<T>(arguments, first).run();
 }
 
@@ -160,11 +161,9 @@ void launch_for(const ReducePlan& plan, Queue& queue) {
                               reinterpret_cast<uintptr_t>(plan.output) |
                               plan.rank_stride * sizeof(T);
   const bool is_aligned = addresses % alignof(typename Reducer<T>::Stored) == 0;
-  const int64_t blocks = (plan.count + kPerBlock - 1) / kPerBlock;
-  for (int64_t first = 0; first < blocks; first += kMaxBlocks) {
-    launch(reduce_kernel<T>, {uint32_t(std::min(blocks - first, kMaxBlocks)), kMaxThreads}, queue,
-           ReduceArguments{plan, first * kPerBlock, is_aligned});
-  }
+  ReduceArguments arguments{plan, 0, is_aligned};
+  launch_blocks(reduce_kernel<T>, (plan.count + kPerBlock - 1) / kPerBlock, kMaxThreads, 0, queue,
+                arguments);
 }
 
 }  // namespace

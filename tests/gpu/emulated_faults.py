@@ -2,6 +2,7 @@
 
 import faulthandler
 import itertools
+import mmap
 import os
 import random
 
@@ -102,3 +103,37 @@ def test_an_infinite_gate_counts_wherever_it_falls_in_a_run():
     a[range(40), range(1, 41)] = torch.inf
     h = torch_ext.linear_scan(a, torch.ones_like(a), 1)
     assert (h[:, 41:] == torch.inf).all()
+
+
+@pytest.fixture
+def huge():
+    """Over 2^32 bytes, which take memory only where they are touched. The last ones are random."""
+    memory = mmap.mmap(-1, 6 * (2**32 // 6 + 100_000), mmap.MAP_PRIVATE)
+    x = torch.frombuffer(memory, dtype=torch.uint8)
+    x[-300_000:] = torch.randint(256, (300_000,))
+    return x
+
+
+def test_the_last_blocks_index_past_four_billion(huge):
+    rows = huge.view(-1, 6)
+    expected = rows[-2000:].cumsum(1, dtype=torch.uint8)
+    emulate(architecture="hopper", only_blocks=-3)
+    assert torch.equal(torch_ext.cumsum(rows, 1, out=rows)[-2000:], expected)
+
+    expected = torch.gcd(huge[-1000:], torch.tensor(12, dtype=torch.uint8))
+    assert torch.equal(torch_ext.gcd(huge, 12, out=huge)[-1000:], expected)
+
+    expected = huge[-1000:] + huge[:1000]
+    ends = huge.as_strided((2, 1000), (len(huge) - 1000, 1))
+    assert torch.equal(torch.ops.torch_ext.reduce_ranks(ends), expected)
+
+
+@pytest.mark.parametrize("shape", [(-1,), (-1, 3)], ids=str)
+def test_a_reverse_scan_starts_past_four_billion(shape, huge):
+    x = huge.view(shape)
+    tail = x[-30_000:].flip(0)
+    expected = torch.cat([part.cumsum(0, dtype=torch.uint8) for part in tail.tensor_split([5000])])
+    offsets = torch.tensor([0, len(x) - 5000, len(x)])
+    emulate(architecture="hopper", only_blocks=10)
+    torch_ext.cumsum(x, 0, reverse=True, offsets=offsets, out=x)
+    assert torch.equal(x[-30_000:].flip(0), expected)

@@ -70,6 +70,7 @@ class Settings(ctypes.Structure):
         ("order", ctypes.c_int),
         ("architecture", ctypes.c_int),
         ("assumed_warp_size", ctypes.c_int),
+        ("only_blocks", ctypes.c_int),
         ("removed_barrier", ctypes.c_char_p),
         ("offsets", ctypes.c_void_p),
     )
@@ -92,6 +93,7 @@ def emulate(
     order=None,
     architecture=None,
     assumed_warp_size=0,
+    only_blocks=0,
     removed_barrier="",
     offsets=None,
 ):
@@ -102,6 +104,7 @@ def emulate(
         ORDERS.index(order) if order else -1,
         ARCHITECTURES.index(architecture) if architecture else -1,
         assumed_warp_size,
+        only_blocks,
         removed_barrier.encode(),
         None if offsets is None else offsets.data_ptr(),
     )

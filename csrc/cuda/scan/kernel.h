@@ -5,8 +5,7 @@
 // those out.
 #pragma once
 
-#include <algorithm>
-
+#include "cuda/grid.h"
 #include "cuda/scan/run.h"
 
 namespace torch_ext::gpu {
@@ -14,7 +13,7 @@ namespace torch_ext::gpu {
 template <typename Op>
 TORCH_EXT_DEVICE int claim_tile(const ScanArguments<Op>& arguments) {
   if (starts_blocks_in_order() || arguments.tickets == nullptr) {
-    return int(arguments.first_tile + block_index());
+    return int(arguments.first_block + block_index());
   }
   // A block waits only for tiles with lower numbers, and those have started.
   auto& ticket = element_at<uint32_t>(shared_memory() + arguments.tiling.ticket_offset);
@@ -23,17 +22,19 @@ TORCH_EXT_DEVICE int claim_tile(const ScanArguments<Op>& arguments) {
   return int(ticket);
 }
 
+// A sum needs many tiles under way to keep memory busy; other operators need the registers.
 template <typename Op, typename DTypes>
-TORCH_EXT_KERNEL(kMaxThreads, !DTypes::kFixed                   ? 2
-                              : sizeof(typename Op::State) == 8 ? 5
-                                                                : 4)
+constexpr int kResidentBlocks = DTypes::kFixed ? (sizeof(typename Op::State) == 8 ? 5 : 4) : 2;
+
+template <typename Op, typename DTypes>
+TORCH_EXT_KERNEL(kMaxThreads, (kResidentBlocks<Op, DTypes>))
 void scan_kernel(const ScanArguments<Op> arguments) {
   const Tiling& tiling = arguments.tiling;
   const Tile tile(tiling, claim_tile(arguments), arguments.segments.reverse);
 
   StagedTile staged[ScanPlan::kRoles];
-  const auto stage = [&](int role) -> const StagedTile& {
-    return staged[role] = StagedTile(tile, tiling.image[role], role, DTypes::of(tiling, role));
+  const auto stage = [&](int role) {
+    staged[role] = StagedTile(tile, tiling.image[role], role, DTypes::of(tiling, role));
   };
   TORCH_EXT_UNROLLED
   for (int role = ScanPlan::kInput; role < ScanPlan::kInput + Op::kInputs; ++role) {
@@ -102,12 +103,8 @@ void launch_scan_kernel(const Op& op, const ScanPlan& plan, Queue& queue) {
     arguments.mailboxes = static_cast<Mailbox<Op>*>(scratch) + 1;
     arguments.tickets = static_cast<uint32_t*>(scratch);
   }
-  for (int64_t first = 0; first < tiling.tiles; first += kMaxBlocks) {
-    arguments.first_tile = uint32_t(first);
-    const auto blocks = uint32_t(std::min(tiling.tiles - first, kMaxBlocks));
-    launch(scan_kernel<Op, DTypes>, {blocks, tiling.threads, tiling.shared_bytes}, queue,
-           arguments);
-  }
+  launch_blocks(scan_kernel<Op, DTypes>, tiling.tiles, tiling.threads, tiling.shared_bytes, queue,
+                arguments);
 }
 
 }  // namespace torch_ext::gpu

@@ -13,7 +13,7 @@ struct ScanArguments {
   // Whether an input needs more than widening. Input 0 is first cast to the output's dtype.
   bool casts[Op::kInputs];
   Segments segments;
-  uint32_t first_tile;
+  int64_t first_block;
   uint32_t* tickets;  // Null if no tile waits for another.
   Mailbox<Op>* mailboxes;
   Tiling tiling;

@@ -18,7 +18,7 @@ namespace {
 struct Settings {
   int64_t seed;
   int warp_size, order, architecture;
-  int assumed_warp_size;
+  int assumed_warp_size, only_blocks;
   const char* removed_barrier;
   const void* offsets;  // Replaces a scan's, which the CPU would not let through if invalid.
 };
@@ -43,6 +43,7 @@ class EmulatedQueue final : public Queue {
                            ? tuning_for(static_cast<Architecture>(architecture))
                            : Tuning{2 << (architecture - kArchitectures), 32, 20 << 10, 32, 4};
     hardware_.multiprocessors = 1 << 2 * draw(-1, 4);
+    if (settings.architecture < 0 && draw(-1, 4) == 0) hardware_.max_blocks = 3;
     machine.starts_blocks_in_order = architecture <= static_cast<int>(Architecture::Hopper);
     machine.warp_size = settings.warp_size >= 0 ? settings.warp_size : 32 << draw(-1, 2);
     machine.block_order = static_cast<Order>(draw(settings.order, 3));
@@ -105,6 +106,7 @@ extern "C" void emulate(const Settings* wanted) {
   settings = *wanted;
   machine.random.seed(settings.seed);
   machine.assumed_warp_size = settings.assumed_warp_size;
+  machine.only_blocks = settings.only_blocks;
   machine.removed_barrier = settings.removed_barrier;
 }
 

@@ -150,12 +150,15 @@ void run_grid(const Grid& grid, const std::function<void()>& thread) {
     crash("invalid launch");
   }
   kernel = &thread;
-  const auto pending = in_order(
-      machine.starts_blocks_in_order ? Order::Ascending : machine.block_order, grid.blocks);
+  const Order order = machine.starts_blocks_in_order ? Order::Ascending : machine.block_order;
+  const uint32_t count =
+      std::min<uint32_t>(grid.blocks, std::abs(machine.only_blocks) ?: INT32_MAX);
+  const uint32_t skipped = machine.only_blocks < 0 ? grid.blocks - count : 0;
+  const auto pending = in_order(order, count);
   std::vector<Block*> resident;
   for (size_t started = 0; started < pending.size() || !resident.empty();) {
     while (started < pending.size() && int(resident.size()) < machine.resident_blocks) {
-      resident.push_back(start_block(pending[started++], grid));
+      resident.push_back(start_block(skipped + pending[started++], grid));
     }
     // The first block in the order that can move does, so that the last ones starve.
     has_progressed = false;

@@ -18,6 +18,8 @@ struct Machine {
   bool starts_blocks_in_order = true;
   Order block_order = Order::Seeded, thread_order = Order::Seeded;
 
+  int only_blocks = 0;  // If not zero, only so many of the first run; if negative, of the last.
+
   // Faults to plant, which show that the tests would notice them.
   int assumed_warp_size = 0;    // What kernels are told, if not the truth.
   std::string removed_barrier;  // As it appears in `barriers`.
