@@ -149,6 +149,26 @@ def test_an_infinite_gradient_reaches_only_its_own_maximum(device):
     assert_equal(x.grad, [3, 0, inf, 0, nan])
 
 
+@pytest.mark.slow
+@pytest.mark.once
+def test_the_maximum_gradient_tells_positions_apart_that_a_float_cannot(device):
+    x = torch.zeros(2**24 + 9, device=device, requires_grad=True)
+    torch_ext.cummax(x, 0).values.sum().backward()
+    assert (x.grad == 1).all()
+
+
+@pytest.mark.parametrize("name", ref.EXTREMA)
+def test_extremum_gradients_match_a_scatter(name, device):
+    for rng in ref.draws(name, "gradient", 12):
+        shape, dim = ref.draw_shape(rng)
+        x = torch.randint(-1, 2, shape, device=device).cumsum(dim).float().requires_grad_()
+        offsets = rng.choice([None, ref.draw_offsets(rng, shape[dim], device)])
+        result = getattr(torch_ext, name)(x, dim, reverse=rng.random() < 0.5, offsets=offsets)
+        weights = torch.randint(-9, 9, shape, device=device).float()
+        result.values.backward(weights)
+        assert_equal(x.grad, torch.zeros_like(weights).scatter_add(dim, result.indices, weights))
+
+
 @pytest.mark.parametrize("name", list(ref.DTYPES))
 @pytest.mark.parametrize("shape", [(), (0,), (0, 3), (3, 0), (1, 1), (2,) * 12], ids=str)
 def test_edge_shapes(name, shape, device):

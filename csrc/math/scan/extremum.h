@@ -43,28 +43,34 @@ struct Extremum : ScanOperator<Value> {
   }
 };
 
-// The derivative of Extremum, run exclusive and the other way. From inputs (g, is_record), each
-// record gets the sum of g over the positions that it holds. Unlike a scatter, it has one order.
+// The derivative of Extremum, run the other way. From inputs (g, index), each position that is its
+// own index gets the sum of g over the run that shares it. Unlike a scatter, this has one order.
 template <typename Value>
 struct RecordSum : ScanOperator<Value, 2> {
   using typename RecordSum::ScanOperator::Inputs;
   using typename RecordSum::ScanOperator::Position;
 
+  // Of the last run. Indices are monotonic, so two states with the same one are the same run.
   struct State {
-    Value sum, records;
+    Value sum, index, position;
   };
 
-  static TORCH_EXT_INLINE State identity() { return {splat<Value>(0), splat<Value>(0)}; }
+  static TORCH_EXT_INLINE State identity() {
+    return {splat<Value>(0), splat<Value>(-1), splat<Value>(0)};
+  }
   template <bool kPlain>
-  static TORCH_EXT_INLINE State lift(const Inputs& in, Position) {
-    return {select(in[1] == 0.0, in[0], splat<Value>(0)), in[1]};
+  static TORCH_EXT_INLINE State lift(const Inputs& in, Position position) {
+    return {in[0], in[1], bit_cast<Value>(bits_of(position) | bits_of(0x1p52)) - 0x1p52};
   }
   static TORCH_EXT_INLINE State combine(State first, State then) {
-    return {select(then.records == 0.0, first.sum, splat<Value>(0)) + then.sum,
-            first.records + then.records};
+    const auto is_identity = then.index < 0.0;
+    return {
+        select(is_identity | (then.index == first.index), first.sum, splat<Value>(0)) + then.sum,
+        select(is_identity, first.index, then.index),
+        select(is_identity, first.position, then.position)};
   }
-  static TORCH_EXT_INLINE Value project(State state, const Inputs& in) {
-    return select(in[1] == 0.0, splat<Value>(0), state.sum + in[0]);
+  static TORCH_EXT_INLINE Value project(State state, const Inputs&) {
+    return select(state.index == state.position, state.sum, splat<Value>(0));
   }
 };
 

@@ -1,7 +1,6 @@
 // From a scan's tensors to its plan, for every device.
 
 #include <ATen/ops/_assert_async.h>
-#include <ATen/ops/arange.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <c10/core/GradMode.h>
 
@@ -19,14 +18,6 @@ using Kernel = DeviceKernel<ScanPlan>;
 int64_t broadcast_stride(const at::Tensor& tensor, int64_t d, int64_t dims) {
   d -= dims - tensor.dim();
   return d < 0 || tensor.size(d) == 1 ? 0 : tensor.stride(d);
-}
-
-// Whether each running extremum is the element at its own position.
-at::Tensor is_record(const at::Tensor& indices, const at::Tensor& like, int64_t axis) {
-  if (like.dim() == 0) return indices.eq(0);
-  c10::DimVector shape(like.dim(), 1);
-  shape[axis] = like.size(axis);
-  return indices.eq(at::arange(like.size(axis), indices.options()).view(shape));
 }
 
 // Fills in `result`, whose tensors are on a device that has a kernel.
@@ -62,7 +53,7 @@ void launch(const ScanCall& call, const ScanResult& result) {
       result.positions,
       initial.defined() && initial.dim() > 0 ? aligned_initial(initial, dims, axis) : initial,
       first,
-      call.kind == ScanKind::RecordSum ? is_record(second, output, axis) : second,
+      second,
       third};
   for (int role = 0; role < ScanPlan::kRoles; ++role) {
     at::Tensor& tensor = tensors[role];

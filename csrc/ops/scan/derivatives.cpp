@@ -159,7 +159,7 @@ ScanTensors backward(const ScanCall& call, const ScanResult& result, const Tenso
     }
     case ScanKind::Maximum:
     case ScanKind::Minimum:
-      return {scan.against(ScanKind::RecordSum, Form::Exclusive, {grad, result.positions})};
+      return {scan.against(ScanKind::RecordSum, Form::Inclusive, {grad, result.positions})};
     case ScanKind::RecordSum:
       return {gather_along(call, grad, second)};
     case ScanKind::LogSum:

@@ -81,7 +81,7 @@ struct Kernels {
     return kLayer(keys, {ScanKind::RecordSum,
                          {g, indices},
                          dim,
-                         ScanForm::Exclusive,
+                         ScanForm::Inclusive,
                          reverse,
                          or_undefined(offsets)})
         .values;
