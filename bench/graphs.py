@@ -87,8 +87,8 @@ def _compiled_smallest(group: str, settings: Settings) -> Iterator[Result]:
             yield _race_inductor(group, op.name, lambda a, b: torch.gcd(a, b), n, n.flip(1))
         else:
             yield _race_inductor(group, op.name, lambda x, op=op: getattr(x, op.name)(1), x)
-        if op.gain.length > 2:
-            short = torch.rand(8192, op.gain.length, dtype=torch.float64)
+        if op.gain.length_per_byte:
+            short = torch.rand(4096, 8 * op.gain.length_per_byte, dtype=torch.float64)
             yield _race_inductor(
                 group, f"{op.name} of float64", lambda x, op=op: getattr(x, op.name)(1), short
             )

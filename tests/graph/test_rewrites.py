@@ -265,7 +265,7 @@ def test_casts():
     graphs = [
         rewritten(lambda x: x.float().cumsum(1), floats(dtype=torch.bfloat16)),
         rewritten(lambda x: x.half().cumsum(1), floats()),
-        rewritten(lambda x: (x > 1).int().cumsum(1), floats()),
+        rewritten(lambda x: x.int().cumsum(1), floats() > 1),
         rewritten(lambda x: x.long().cumsum(1), floats() * 3),
         rewritten(lambda x: x.double().logcumsumexp(1), integers()),
     ]
@@ -274,7 +274,7 @@ def test_casts():
         """\
 ours.cumsum(torch.float32)
 ours.cumsum(torch.float16)
-gt ours.cumsum(torch.int64)
+ours.cumsum(torch.int64)
 ours.cumsum(torch.int64)
 ours.logcumsumexp(torch.float64)""",
     )
@@ -291,6 +291,7 @@ def test_casts_that_do_not_fuse():
         rewritten(lambda x: x.bool().cumsum(1), integers()),
         rewritten(lambda x: x.half().cumsum(1, dtype=torch.float32), floats()),
         rewritten(lambda x: x.exp().half().cumsum(1), floats()),
+        rewritten(lambda x: (x > 1).int().cumsum(1), floats()),
         rewritten(lambda x: x.double().cummax(1).values, floats()),
         rewritten(used_again, floats()),
     ]
@@ -302,6 +303,7 @@ convert_element_type ours.cumsum()
 convert_element_type ours.cumsum()
 convert_element_type ours.cumsum(torch.float32)
 exp convert_element_type ours.cumsum()
+gt convert_element_type ours.cumsum()
 convert_element_type ours.cummax() [0]
 convert_element_type ours.cumsum()""",
     )

@@ -59,8 +59,10 @@ class Scan:
         before, between, after = (node.meta["val"].dtype for node in (origin, cast, self.result))
         if between != after and not _is_exact(before, between):
             return False
-        # Inductor would have to store a wider intermediate than it does now.
-        if before.itemsize > between.itemsize and origin.op != "placeholder":
+        # Inductor would have to store a wider intermediate than it does now, or bools, which its
+        # CPU kernels store slowly.
+        costly = before.itemsize > between.itemsize or before == torch.bool
+        if costly and origin.op != "placeholder":
             return False
         self._absorbed.append(cast)
         self.source, self.options["dtype"] = origin, after

@@ -20,7 +20,7 @@ class Gain:
     """When an op's CPU kernel beats torch's, which is what Inductor would call."""
 
     elements: int  # From this many.
-    length: int = 2  # From this length of the scanned axis.
+    length_per_byte: int = 0  # From this length of the scanned axis, per byte of an element.
     # Of these dtypes, a few lines are no faster. None: of any dtype.
     level: tuple[torch.dtype, ...] | None = ()
 
@@ -32,7 +32,7 @@ class Gain:
         if x.dim() == 0 or not x.is_cpu:
             return False
         length, elements = _expected(x.size(dim)), _expected(x.numel())
-        return length < self.length and elements >= self.elements
+        return length < self.length_per_byte * x.element_size() and elements >= self.elements
 
     def on_scan(self, x: Tensor, dim: int, saves_a_pass: bool) -> bool:
         if not has_kernel(x.device) or not self.is_large(x) or x.dim() == 0:
