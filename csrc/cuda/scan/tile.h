@@ -92,7 +92,8 @@ class StagedTile {
   }
 
  private:
-  using Vector = Pack<uint32_t, kVectorBytes / 4>;
+  // Not a struct, which AMD's compiler would copy through private memory.
+  using Vector = __uint128_t;
 
   struct Place {
     char *shared, *global;
