@@ -75,11 +75,13 @@ def test_what_is_left_to_inductor():
         rewritten(lambda x: x.cumprod(1), floats(8192, 3), dynamic=True),
         rewritten(lambda x: x.cumsum(1), integers(dtype=torch.int64)),
         rewritten(lambda x: x.cummax(0).values, floats(8192)),
+        rewritten(lambda x: (x > 1).cumsum(1), floats()),
         rewritten(torch.gcd, integers(4), integers(4)),
         rewritten(torch.gcd, integers(dtype=torch.int8), wide_scalar),
     ]
     assert_expected_inline(
-        " | ".join(left), """cumsum | cumsum | cumprod | cumsum | cummax [0] | gcd | gcd"""
+        " | ".join(left),
+        """cumsum | cumsum | cumprod | cumsum | cummax [0] | gt cumsum | gcd | gcd""",
     )
 
 
@@ -288,7 +290,6 @@ def test_casts_that_do_not_fuse():
     graphs = [
         rewritten(lambda x: x.to(torch.uint8).cumsum(1), integers()),
         rewritten(lambda x: x.to(torch.uint8).cumsum(1), integers(dtype=torch.int8)),
-        rewritten(lambda x: x.bool().cumsum(1), integers()),
         rewritten(lambda x: x.half().cumsum(1, dtype=torch.float32), floats()),
         rewritten(lambda x: x.exp().half().cumsum(1), floats()),
         rewritten(lambda x: (x > 1).int().cumsum(1), floats()),
@@ -298,7 +299,6 @@ def test_casts_that_do_not_fuse():
     assert_expected_inline(
         "\n".join(graphs),
         """\
-convert_element_type ours.cumsum()
 convert_element_type ours.cumsum()
 convert_element_type ours.cumsum()
 convert_element_type ours.cumsum(torch.float32)

@@ -88,7 +88,11 @@ def _rewrite_scan(op: Op, node: Node) -> None:
             candidates.insert(0, fused)
     for scan in candidates:
         x, dim = scan.source.meta["val"], scan.options["dim"]
-        if node.target is op.theirs and not op.gain.on_scan(x, dim, scan is not plain):
+        # For torch's scan, Inductor widens a mask as it computes it. It stores bools far slower.
+        stores_bools = x.dtype == torch.bool and scan.source.op != "placeholder"
+        if node.target is op.theirs and (
+            stores_bools or not op.gain.on_scan(x, dim, scan is not plain)
+        ):
             continue
         flags = {name: value for name, value in scan.options.items() if name != "dim" and value}
         if _replace(node, scan.result, op.ours[0], (scan.source, dim), flags):
