@@ -28,12 +28,18 @@ def test_import_torch_knows_the_name_without_importing_the_package():
     script = (
         "import sys, torch.distributed as dist\n"
         "assert 'torch_ext' in dist.Backend.backend_list and 'torch_ext' not in sys.modules\n"
+        # Being registered changes nothing for a job that names Gloo.
+        "dist.init_process_group('cpu:gloo', store=dist.HashStore(), rank=0, world_size=1)\n"
+        "assert dist.group.WORLD.name() == 'gloo'\n"
+        "dist.destroy_process_group()\n"
         "dist.init_process_group('torch_ext', store=dist.HashStore(), rank=0, world_size=1)\n"
         "import torch\n"
         # Neither waited for nor destroyed: the interpreter must still exit cleanly.
         "dist.all_reduce(torch.ones(1 << 22), async_op=True).get_future().then(lambda _: print(1))"
     )
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    loopback = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, "-c", script]
+    done = subprocess.run(command, env=loopback, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "1\n"), done.stderr
 
 
@@ -140,11 +146,6 @@ def test_destroy_and_a_new_init_on_the_same_store(rank, size):
         x = torch.ones(2)
         dist.all_reduce(x)
         assert x.tolist() == [size] * 2
-
-
-@on_ranks(1, backend="cpu:gloo")
-def test_being_registered_changes_nothing_for_gloo():
-    assert dist.group.WORLD.name() == "gloo"
 
 
 @on_ranks(2, backend="cpu:torch_ext")
