@@ -5,6 +5,7 @@ ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 # Toolchains and other torch releases are large, so all checkouts share them.
 TOOLS=${TORCH_EXT_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/torch_ext}
 PYTHON=${PYTHON:-python3}
+CUDA_TORCH=2.14.1
 TEST_PACKAGES=(numpy scipy pytest pytest-timeout hypothesis expecttest "setuptools>=70.1")
 # The tests of the ops, which need neither the backend nor the graph features.
 OP_TESTS=(tests/ops)
