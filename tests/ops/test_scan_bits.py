@@ -62,12 +62,12 @@ def test_bits_do_not_depend_on_strides_axis_or_direction(name, dtype):
 
 @pytest.mark.cpu_only
 @ROUNDING
-@pytest.mark.parametrize("shape", [(100_001,), (30_000, 3), (700, 200)], ids=str)
+@pytest.mark.parametrize("shape", [(100_001,), (30_000, 3), (700, 200), (320, 1100)], ids=str)
 def test_bits_do_not_depend_on_threads(name, dtype, shape, threads):
     x = values(shape, dtype)
     offsets = torch.tensor([0, 3, 3, 301, shape[0] - 5, shape[0]])
     results = []
-    for count in (1, 2, 3):
+    for count in (1, 2, 5):
         threads(count)
         results.append(
             torch.stack([call(name, x, 0), call(name, x, 0, reverse=True, offsets=offsets)])
@@ -98,6 +98,21 @@ def test_sums_never_decrease_and_a_zero_repeats_the_output(dtype, shape):
     assert (y[1:] >= y[:-1]).all()
     assert (y[1:] == y[:-1])[x[1:] == 0].all()
     assert_same_bits(torch_ext.cumsum(x, 0, exclusive=True)[1:], y[:-1])
+
+
+@pytest.mark.cpu_only
+def test_every_thread_treats_denormals_as_the_caller_does(threads):
+    threads(2)
+    x = torch.full((64, 2000), 1e-42)
+    assert torch_ext.cumsum(x, 1).all()  # This also starts the threads, before the setting changes.
+    if not torch.set_flush_denormal(True):
+        pytest.skip("torch cannot flush denormals on this processor")
+    try:
+        flushed = torch_ext.cumsum(x, 1)
+    finally:
+        torch.set_flush_denormal(False)
+    assert not flushed.any()
+    assert torch_ext.cumsum(x, 1).all()
 
 
 @pytest.mark.cpu_only

@@ -49,21 +49,17 @@ struct Block {
   Stream input[3], output, positions;
   Stream initials;  // Null, or a row per piece that has one value per line.
 
-  // Scratch, in the operator's own format.
-  void* progress;  // Per vector of lanes; kept from one block to the next.
-  void* totals;    // Per piece and vector.
+  // Per vector of lanes, in the operator's own format. Kept from one block to the next.
+  void* progress;
 };
 
 // An operator's loops.
 class BlockScanner {
  public:
   virtual void write_outputs(const Block& block) const = 0;
-
-  // Where the prefixes are not yet known, these come first. No piece may then span two tiles.
-  virtual void find_totals(const Block& block) const = 0;
-  // Both hand `prefix` to the block, and move it past the block. It is one state per vector for
-  // lines, and one state for tiles, of which lane i has tiles[i].
-  virtual void fold_lines(const Block& block, void* prefix) const = 0;
+  // Makes the same progress with no outputs. If lanes are tiles, this finds their totals.
+  virtual void skip_outputs(const Block& block) const = 0;
+  // Then this gives each lane its prefix, and moves `prefix` past the block. Lane i has tiles[i].
   virtual void fold_tiles(const Block& block, const Piece* tiles, void* prefix) const = 0;
 
   DType element;  // Of the inputs, the output and the initial values.

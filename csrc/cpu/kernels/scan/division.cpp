@@ -17,7 +17,11 @@ constexpr int64_t kSmallestStrip = 128;      // In elements. Below it, set-up co
 constexpr int64_t kWidestStrip = 8192;
 constexpr int64_t kTransposedStrip = 64;
 constexpr int64_t kTransposedLength = 64;
-constexpr int64_t kNarrowestShare = 64;  // Threads on fewer columns would share cache lines.
+
+// Threads that share rows keep taking each other's cache lines, at the edges and by prefetching.
+// It takes this many bytes of each row, for a sum, to outweigh that.
+constexpr int64_t kNarrowestShare = 8192;
+constexpr int64_t kMostParts = 4;  // Further threads on a strip would spend their time catching up.
 
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 int64_t round_up(int64_t a, int64_t power_of_two) { return (a + power_of_two - 1) & -power_of_two; }
@@ -70,8 +74,10 @@ void Division::shape_across(const ScanPlan& plan, const BlockScanner& scanner) {
   const int64_t rows = transposes ? std::min(plan.length, kTransposedLength) : kStride;
   const int64_t widest = transposes ? std::max(kTransposedStrip, capacity / rows) : kWidestStrip;
   int64_t count = divide_up(lines.size, widest);
-  if (plan.lines.count() < 4 * threads * lines.size && lines.size >= kNarrowestShare * threads) {
-    count = divide_up(count, threads) * threads;
+  if (plan.lines.count() < 4 * threads * lines.size) {
+    const int64_t bytes = lines.size * size_of(scanner.element) * scanner.cost;
+    const int64_t shares = std::clamp<int64_t>(bytes / kNarrowestShare, 1, threads);
+    count = divide_up(count, shares) * shares;
   }
   strip_lines = std::min(round_up(divide_up(lines.size, count), 16), lines.size);
   block_length = round_up(std::max(rows, capacity / strip_lines), kStride);
@@ -108,18 +114,20 @@ Division::Division(const ScanPlan& plan, const BlockScanner& scanner) {
   }
   if (threads == 1) return;
 
-  // Chaining lines costs them a second pass, which tiles need in any case.
   const int64_t count = strips.count();
-  if (lanes_are_tiles ? count < 4 * threads && count % threads != 0
-                      : !along && 2 * count <= threads && strip_lines <= 2 * kNarrowestShare) {
-    const int64_t length = round_up(divide_up(kChainedElements / scanner.cost, strip_lines), kTile);
+  if (lanes_are_tiles && count < 4 * threads && count % threads != 0) {
+    const int64_t length = round_up(kChainedElements / scanner.cost, kTile);
     chained = plan.length >= 2 * length;
     if (chained) {
-      grid = depth = kTile;
       block_length = length;
+      return;
     }
   }
-  if (!chained) threads = static_cast<int>(std::min<int64_t>(threads, count));
+  const bool in_place = plan.operand[ScanPlan::kOutput].data == plan.operand[ScanPlan::kInput].data;
+  if (!lanes_are_tiles && !in_place) {
+    parts = static_cast<int>(std::clamp<int64_t>(threads / count, 1, kMostParts));
+  }
+  threads = static_cast<int>(std::min<int64_t>(threads, count * parts));
 }
 
 }  // namespace torch_ext::cpu::TORCH_EXT_ISA

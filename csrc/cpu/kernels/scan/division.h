@@ -13,8 +13,10 @@ struct Division {
   bool along;
   bool lanes_are_tiles = false;  // Then a strip is one line.
   int threads;
-  // Whether threads take turns at the blocks of a strip, rather than a share of the strips each.
+  // Threads take a share of the strips each, unless there are too few. Then, if lanes are tiles,
+  // they take turns at the blocks. Otherwise each strip is cut in `parts`, one to a thread.
   bool chained = false;
+  int parts = 1;
 
   Layout<ScanPlan::kRoles>::Dim lines;  // The dimension that strips are cut from.
   int64_t strip_lines;

@@ -1,6 +1,7 @@
 // Shares a scan's blocks out among threads.
 
 #include <atomic>
+#include <cmath>
 #include <thread>
 
 #include "cpu/kernels/scan/worker.h"
@@ -9,20 +10,32 @@
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 namespace {
 
+// Where a part of a strip starts, as a share of its blocks. To get there, its thread first skips
+// through all the earlier ones. That needs no word with other threads, and takes under half as
+// long as writing them would, so later parts are shorter.
+double start_of_part(int part, int parts) {
+  constexpr double kSaved = 0.55;
+  return part == 0       ? 0
+         : part == parts ? 1
+                         : (1 - std::pow(kSaved, part)) / (1 - std::pow(kSaved, parts));
+}
+
 void share_strips(const ScanPlan& plan, const BlockScanner& scanner, const Division& division) {
   const int64_t strips = division.strips.count(), blocks = blocks_per_strip(plan, division);
+  const int parts = division.parts, shares = division.threads / parts;
   run_on_threads(division.threads, [&](int thread) {
     Worker worker(plan, scanner, division);
-    const int64_t end = strips * (thread + 1) / division.threads;
-    for (int64_t strip = strips * thread / division.threads; strip < end; ++strip) {
+    const int share = thread / parts, part = thread % parts;
+    const auto first_block = static_cast<int64_t>(blocks * start_of_part(part, parts));
+    const auto end_block = static_cast<int64_t>(blocks * start_of_part(part + 1, parts));
+    const int64_t end_strip = strips * (share + 1) / shares;
+    for (int64_t strip = strips * share / shares; strip < end_strip; ++strip) {
       worker.enter_strip(strip);
-      for (int64_t block = 0; block < blocks; ++block) {
+      for (int64_t block = 0; block < end_block; ++block) {
         worker.enter_block(block);
-        if (division.lanes_are_tiles) {
-          worker.find_totals();
-          worker.fold_totals(worker.prefix());
-        }
-        worker.write_outputs();
+        if (division.lanes_are_tiles || block < first_block) worker.skip_outputs();
+        if (division.lanes_are_tiles) worker.fold_tiles(worker.prefix());
+        if (block >= first_block) worker.write_outputs();
       }
     }
   });
@@ -40,12 +53,12 @@ void chain_blocks(const ScanPlan& plan, const BlockScanner& scanner, const Divis
     for (int64_t turn; (turn = taken.fetch_add(1, std::memory_order_relaxed)) < all;) {
       worker.enter_strip(turn / blocks);
       worker.enter_block(turn % blocks);
-      worker.find_totals();
+      worker.skip_outputs();
       for (int spins = 0; passed.load(std::memory_order_acquire) != turn; ++spins) {
         if (spins > 20000) std::this_thread::yield();
       }
       if (turn == 0) prefix = worker.prefix();  // Scratch outlives its worker.
-      worker.fold_totals(prefix);
+      worker.fold_tiles(prefix);
       passed.store(turn + 1, std::memory_order_release);
       worker.write_outputs();
     }

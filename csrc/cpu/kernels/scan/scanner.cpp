@@ -59,26 +59,11 @@ class Scanner final : public BlockScanner {
   }
 
   void write_outputs(const Block& block) const override { sweep<true>(block); }
-  void find_totals(const Block& block) const override { sweep<false>(block); }
-
-  void fold_lines(const Block& block, void* shared) const override {
-    auto* progress = static_cast<Progress<State>*>(block.progress);
-    const int64_t vectors = (block.width + kLanes - 1) / kLanes;
-    for (int64_t v = 0; v < vectors; ++v) {
-      State prefix = progress[v].prefix = static_cast<State*>(shared)[v];
-      for (int64_t p = 0; p < block.piece_count; ++p) {
-        if (block.pieces[p].starts_segment) prefix = start(block, p, v * kLanes);
-        prefix =
-            op_.settle(op_.combine(prefix, static_cast<State*>(block.totals)[p * vectors + v]));
-      }
-      static_cast<State*>(shared)[v] = prefix;
-    }
-  }
+  void skip_outputs(const Block& block) const override { sweep<false>(block); }
 
   // Every lane does the same work, so that the bits are those that lines get.
   void fold_tiles(const Block& block, const Piece* tiles, void* shared) const override {
     using W = Words<State>;
-    const auto* totals = static_cast<const State*>(block.totals);
     auto* progress = static_cast<Progress<State>*>(block.progress);
     const bool has_initials = Op::kTakesInitial && block.initials.data != nullptr;
     const bool is_segmented = tiles[0].segment != tiles[block.width - 1].segment;
@@ -93,7 +78,7 @@ class Scanner final : public BlockScanner {
           prefix = W::get_lane(start(block, tile, 0), 0);
         }
         W::set_lane(progress[v].prefix, lane, prefix);
-        prefix = op_.settle(op_.combine(prefix, W::get_lane(totals[v], lane)));
+        prefix = op_.settle(op_.combine(prefix, W::get_lane(progress[v].running, lane)));
       });
     }
     *static_cast<State*>(shared) = prefix;
@@ -125,24 +110,21 @@ class Scanner final : public BlockScanner {
   __attribute__((noinline)) void sweep(const Op op, const Block& original, Along along,
                                        Narrow narrow, Reverse reverse) const {
     const Block block = original;  // Stores cannot alias a copy.
-    auto* totals = static_cast<State*>(block.totals);
     for (int64_t p = 0; p < block.piece_count; ++p) {
       const Piece piece = block.pieces[p];
       auto* kept = static_cast<Progress<State>*>(block.progress);
       for (int64_t lane = 0; lane < block.width; lane += kLanes, ++kept) {
         Progress<State> progress{op.identity(), op.identity(), true};
-        if (kWrites) progress.prefix = piece.starts_segment ? start(block, p, lane) : kept->prefix;
-        if (kWrites && piece.phase != 0) {
+        progress.prefix = piece.starts_segment ? start(block, p, lane) : kept->prefix;
+        if (piece.phase != 0) {
           progress.running = kept->running;
           progress.is_plain = kept->is_plain;
         }
         Walk<Op, kWrites>(op, block, original, {along, narrow, reverse}, lane).run(piece, progress);
-        if (!kWrites) *totals++ = progress.running;
-        if (kWrites && !piece.ends_segment) {
-          kept->prefix = progress.prefix;
-          kept->running = progress.running;
-          kept->is_plain = progress.is_plain;
-        }
+        if (kWrites && piece.ends_segment) continue;
+        kept->prefix = progress.prefix;
+        kept->running = progress.running;
+        kept->is_plain = progress.is_plain;
       }
     }
   }

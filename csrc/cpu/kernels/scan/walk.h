@@ -12,7 +12,6 @@ struct Progress {
   bool is_plain;  // Whether the operator's shortcut has held for this tile so far.
 };
 
-// Without kWrites, only `running` is computed.
 template <typename Op, bool kWrites>
 class Walk {
   using State = typename Op::State;
@@ -47,7 +46,7 @@ class Walk {
           progress.running = running;
         }
       }
-      if (!kWrites || end < tile_end || (end == last && piece.ends_segment)) return;
+      if (end < tile_end || (end == last && piece.ends_segment)) return;
       progress.prefix = op_.settle(op_.combine(progress.prefix, progress.running));
       if (end == last) return;
       step = end;

@@ -95,12 +95,8 @@ class Worker {
       block_.initials = operands_.open_initials(pieces_, piece_count_);
   }
 
-  void find_totals() const { scanner_.find_totals(block_); }
-
-  void fold_totals(void* prefix) const {
-    division_.lanes_are_tiles ? scanner_.fold_tiles(block_, pieces_, prefix)
-                              : scanner_.fold_lines(block_, prefix);
-  }
+  void skip_outputs() const { scanner_.skip_outputs(block_); }
+  void fold_tiles(void* prefix) const { scanner_.fold_tiles(block_, pieces_, prefix); }
 
   void write_outputs() const {
     scanner_.write_outputs(block_);
@@ -127,12 +123,9 @@ class Worker {
     const int64_t vectors = (tiles ? pieces : division_.strip_lines) / scanner_.lanes + 1;
     pieces_ = reinterpret_cast<Piece*>(take(pieces * sizeof(Piece)));
     block_.progress = take(vectors * scanner_.progress_bytes);
-    if (tiles || division_.chained) {
-      prefix_ = take(vectors * scanner_.state_bytes);
-      block_.totals = take((tiles ? 1 : pieces) * vectors * scanner_.state_bytes);
-    }
     operands_.take_buffers(take, length * division_.strip_lines + scanner_.lanes);
     if (!tiles) return used;
+    prefix_ = take(scanner_.state_bytes);
     leads_ = reinterpret_cast<int64_t*>(take((pieces + scanner_.lanes) * sizeof(int64_t)));
     for (int role = 0; role < ScanPlan::kRoles && plan_.offsets != nullptr; ++role) {
       if (operands_.has(role))
