@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "cpu/parallel.h"
+#include "cpu/reduce_subnormals.h"
 #include "ops/device_kernel.h"
 #include "ops/reduce_plan.h"
 
@@ -24,6 +25,7 @@ void launch(const ReducePlan& plan, c10::Device) {
       sources[rank] = {input + (rank * plan.rank_stride + first) * bytes, false};
     }
     const ReduceOperand target{static_cast<char*>(plan.output) + first * bytes, false};
+    const KeepingSubnormals exact;
     TORCH_EXT_FOR_CURRENT_ISA(reduce_sources)
     (plan.reduction, target, sources.data(), plan.ranks, std::min(share, plan.count - first),
      false);

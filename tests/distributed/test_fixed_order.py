@@ -111,3 +111,33 @@ def test_gloo_gives_the_bits_of_our_backend(rank, size):
     torch_ext.distributed.reduce_scatter(torch.empty(0), torch.empty(0), group=gloo)
     with pytest.raises(ValueError, match="the input needs 6, but has 5"):
         torch_ext.distributed.reduce_scatter(torch.empty(2), torch.empty(5), group=gloo)
+
+
+@on_ranks(2, "1x2x1")
+def test_flushing_denormals_on_a_thread_or_a_rank_changes_no_bit(rank):
+    tiny = torch.full((2, 64), 1000, dtype=torch.int32).view(torch.float32)
+    assert torch.set_flush_denormal(rank == 0)
+    results = [ops.reduce_ranks(tiny), tiny.clone(), tiny.clone()]
+    dist.all_reduce(results[1])
+    dist.all_reduce(results[2], async_op=True).get_future().wait()
+    for result in results:
+        assert result.view(torch.int32).unique().tolist() == [2000]
+    assert tiny.sum(0).view(torch.int32)[0] == 2000 * rank, "the caller's setting must stay"
+
+
+@on_ranks(3, backend="gloo")
+def test_ranks_that_disagree_on_gloo_all_raise(rank):
+    usual = {"output": torch.zeros(1), "input": torch.ones(3), "op": dist.ReduceOp.SUM}
+    for odd, message in [
+        ({"input": torch.ones(3).int()}, "dtype: rank 0 passed float32, rank 2 passed int32"),
+        ({"op": dist.ReduceOp.MAX}, "op: rank 0 passed SUM, rank 2 passed MAX"),
+        ({"op": reduce_op("PREMUL_SUM")}, r"op: .* rank 2 passed PREMUL_SUM\(0.3\)"),
+        ({"output": torch.zeros(2), "input": torch.ones(6)}, "size: rank 0 .* 3 .* rank 2 .* 6 "),
+        ({"output": torch.zeros(0), "input": torch.ones(0)}, "size: rank 0 .* 3 .* rank 2 .* 0 "),
+        ({"output": torch.zeros(2)}, "output size: rank 0 passed 1 .* rank 2 passed 2 "),
+    ]:
+        with pytest.raises(dist.DistBackendError, match=f"ranks disagree on {message}"):
+            torch_ext.distributed.reduce_scatter(**(usual | odd if rank == 2 else usual))
+        assert usual["output"].item() == 0
+    torch_ext.distributed.reduce_scatter(**usual)
+    assert usual["output"].item() == 3

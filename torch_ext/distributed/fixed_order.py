@@ -11,6 +11,8 @@ from torch_ext.distributed.shared_tensors import empty, uses_our_backend
 
 _Op = dist.ReduceOp | dist.ReduceOp.RedOpType
 
+_FIELD_BYTES = 48  # Holds PREMUL_SUM with any factor.
+
 
 def reduce_scatter(
     output: torch.Tensor,
@@ -23,6 +25,9 @@ def reduce_scatter(
     On any backend and device, the result has the bits that the torch_ext backend gives on one host.
     It costs one all-to-all, and a temporary of the size of `input`. A group that already has the
     torch_ext backend runs its own reduce-scatter.
+
+    Ranks with CPU tensors raise if they disagree on dtype, op or size. With GPU tensors that is not
+    checked, because the host would have to wait for the device.
     """
     require("comm", "torch_ext.distributed.reduce_scatter")
     ranks = dist.get_world_size(group)
@@ -33,12 +38,20 @@ def reduce_scatter(
         native(output, input, op, group)
         return
 
+    name, factor = _name_and_factor(op)
+    if input.device.type == "cpu":
+        call = {
+            "dtype": str(input.dtype).removeprefix("torch."),
+            "op": f"{name}({factor!r})" if name == "PREMUL_SUM" else name,
+            "size": f"an input of {input.numel()} elements",
+            "output size": f"{output.numel()} elements",
+        }
+        _require_agreement(call, group)
     if input.numel() != ranks * output.numel():
         raise ValueError(
             f"reduce_scatter: with {ranks} ranks and an output of {output.numel()} elements, "
             f"the input needs {ranks * output.numel()}, but has {input.numel()}"
         )
-    name, factor = _name_and_factor(op)
     with torch.no_grad():
         sent = input.resolve_conj().resolve_neg().contiguous().view(-1)
         received = torch.empty_like(sent)
@@ -47,6 +60,29 @@ def reduce_scatter(
             dist.all_to_all_single(_bytes(received), _bytes(sent), group=group)
         stacked = received.view(ranks, *output.shape)
         torch.ops.torch_ext.reduce_ranks_into(stacked, name, factor, output)
+
+
+def _require_agreement(call: dict[str, str], group: dist.ProcessGroup | None) -> None:
+    """Gloo would return garbage for another dtype, and abort the process on another size."""
+    header = bytearray("".join(value.ljust(_FIELD_BYTES) for value in call.values()), "ascii")
+    own = header * dist.get_world_size(group)
+    heard = own.copy()
+    received, sent = (torch.frombuffer(each, dtype=torch.uint8) for each in (heard, own))
+    dist.all_to_all_single(received, sent, group=group)
+    if heard == own:
+        return
+    fields = [
+        heard[i : i + _FIELD_BYTES].decode().strip() for i in range(0, len(heard), _FIELD_BYTES)
+    ]
+    ranks = dist.get_process_group_ranks(group or dist.distributed_c10d._get_default_group())
+    for index, what in enumerate(call):
+        values = fields[index :: len(call)]
+        for rank, value in zip(ranks, values, strict=True):
+            if value != values[0]:
+                raise dist.DistBackendError(
+                    f"reduce_scatter: ranks disagree on {what}: "
+                    f"rank {ranks[0]} passed {values[0]}, rank {rank} passed {value}"
+                )
 
 
 def _bytes(flat: torch.Tensor) -> torch.Tensor:

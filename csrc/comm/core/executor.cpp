@@ -5,6 +5,8 @@
 
 #include "comm/core/agreement.h"
 
+#include "cpu/reduce_subnormals.h"
+
 namespace torch_ext::comm {
 namespace {
 
@@ -203,6 +205,7 @@ void Executor::make_moves() {
 }
 
 void Executor::reduce(const Step& step, const Chunk& whole) {
+  const cpu::KeepingSubnormals exact;
   const int bytes = request_->element_bytes;
   const Block* to = strided_block(step.target, whole);
   bool strided = to != nullptr;

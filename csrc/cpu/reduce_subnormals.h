@@ -1,0 +1,42 @@
+// torch.set_flush_denormal holds for one thread of one rank, and a reduction's bits must not depend
+// on which thread, rank or device computes them. So reductions never flush.
+#pragma once
+
+#include <cstdint>
+
+namespace torch_ext::cpu {
+
+// The compiler may move inline arithmetic out of its scope, so it only guards calls of a kernel.
+class KeepingSubnormals {
+ public:
+  KeepingSubnormals() {
+    if (saved_ & kFlushBits) write(saved_ & ~kFlushBits);
+  }
+  ~KeepingSubnormals() {
+    if (saved_ & kFlushBits) write(saved_);
+  }
+  KeepingSubnormals(const KeepingSubnormals&) = delete;
+
+ private:
+#if defined(__x86_64__)
+  static constexpr uint64_t kFlushBits = 0x8040;  // MXCSR's FTZ and DAZ.
+  static uint64_t read() { return __builtin_ia32_stmxcsr(); }
+  static void write(uint64_t control) { __builtin_ia32_ldmxcsr(static_cast<uint32_t>(control)); }
+#elif defined(__aarch64__)
+  static constexpr uint64_t kFlushBits = 0x1080000;  // FPCR's FZ and FZ16.
+  static uint64_t read() {
+    uint64_t control;
+    asm volatile("mrs %0, fpcr" : "=r"(control));
+    return control;
+  }
+  static void write(uint64_t control) { asm volatile("msr fpcr, %0" : : "r"(control) : "memory"); }
+#else
+  static constexpr uint64_t kFlushBits = 0;  // Torch cannot set it here.
+  static uint64_t read() { return 0; }
+  static void write(uint64_t) {}
+#endif
+
+  const uint64_t saved_ = read();
+};
+
+}  // namespace torch_ext::cpu
