@@ -138,7 +138,10 @@ class ThreadGroup {
 void bind(py::module_& parent) {
   py::module_ module = parent.def_submodule("comm");
   module.def("create_backend", &create_backend);
-  module.def("settle_all", &Session::settle_all);
+  module.def("settle_all", [](bool failed) {
+    Session::settle_all(failed);
+    rethrow_interrupt();
+  });
   py::class_<ThreadGroup>(module, "ThreadGroup")
       .def(py::init<const Hosts&, const std::vector<py::object>&>())
       .def("empty", &ThreadGroup::empty)

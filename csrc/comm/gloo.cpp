@@ -1,5 +1,7 @@
 #include "comm/gloo.h"
 
+#include <ATen/core/grad_mode.h>
+
 #include "comm/arguments.h"
 #include "comm/session.h"
 
@@ -187,9 +189,13 @@ c10::intrusive_ptr<c10d::Work> start_point_to_point(const std::shared_ptr<Commun
 }
 
 void sparse_all_reduce(Peers& peers, const Call& call, const at::Tensor& tensor) {
-  std::vector<at::Tensor> tensors{tensor};
+  // Gloo's thread writes the result in a way that autograd refuses for a leaf.
+  const bool tracked = tensor.requires_grad();
+  std::vector<at::Tensor> tensors{tracked ? tensor.detach().clone() : tensor};
   auto work = network_of(peers).gloo().allreduce(tensors);
   peers.await(call, {-1, std::make_unique<GlooCollective>(std::move(work))});
+  const at::NoGradGuard untracked;
+  if (tracked) tensor.copy_(tensors[0]);
 }
 
 }  // namespace torch_ext::comm

@@ -13,7 +13,7 @@ namespace {
 using namespace std::chrono_literals;
 using c10::ivalue::Future;
 
-// A rank that goes without destroying its group has probably raised, and its peers may never come.
+// For a rank that has raised, or dropped its group without destroying it. Its peers may never come.
 constexpr auto kPatienceAtExit = 2s;
 constexpr auto kUntilInterrupted = Clock::duration::max();
 
@@ -231,7 +231,7 @@ void Session::abort() {
   close(kPatienceAtExit);
 }
 
-void Session::settle_all() {
+void Session::settle_all(bool failed) {
   const WithoutGil released;
   std::vector<std::pair<std::shared_ptr<JobQueue>, std::shared_ptr<Communicator>>> open;
   {
@@ -241,7 +241,12 @@ void Session::settle_all() {
       if (session->communicator_) open.emplace_back(session->queue_, session->communicator_);
     }
   }
-  for (const auto& [queue, communicator] : open) settle(*queue, *communicator, kPatienceAtExit);
+  for (const auto& [queue, communicator] : open) {
+    settle(*queue, *communicator, failed ? kPatienceAtExit : kUntilInterrupted);
+    Peers& peers = communicator->peers();
+    failed ? peers.monitor().report_casualty(peers.members().rank())
+           : peers.monitor().say_farewell();
+  }
 }
 
 }  // namespace torch_ext::comm

@@ -69,7 +69,8 @@ class Session {
   bool forked() const { return fork_generation() != generation_; }
 
   // For the interpreter's exit, after which no thread may complete a future or free a tensor.
-  static void settle_all();
+  // `failed` says that an exception ends it.
+  static void settle_all(bool failed);
 
  private:
   static const char* profiler_title(Kind kind);

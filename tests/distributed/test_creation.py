@@ -2,14 +2,19 @@
 
 import ctypes
 import os
+import signal
 import subprocess
 import sys
+import threading
+import time
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks
 
+import torch_ext.distributed
 from torch_ext.distributed.launch import join, run_ranks
 from torch_ext.distributed.self_check import check_reduce_scatter
 
@@ -176,3 +181,31 @@ def test_beside_nccl():
         "dist.destroy_process_group()"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("absent", [1, 3])
+def test_creation_names_the_rank_that_never_comes(absent):
+    def main():
+        if dist.get_rank() not in (0, absent):
+            with pytest.raises(dist.DistBackendError, match=f"waiting for rank {absent} to create"):
+                dist.new_group([1, 2, 3], timeout=timedelta(seconds=0.5))
+        dist.barrier()
+
+    run_ranks(4, main)
+
+
+@on_ranks(2)
+def test_ctrl_c_interrupts_creation(rank):
+    if rank == 0:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        start = time.monotonic()
+        with pytest.raises(KeyboardInterrupt):
+            dist.new_group(timeout=timedelta(seconds=20))
+        assert time.monotonic() - start < 5
+    dist.barrier()
+
+
+@on_ranks(2)
+def test_empty_also_serves_a_rank_outside_the_group():
+    assert torch_ext.distributed.empty(2, 3, group=dist.new_group([0])).shape == (2, 3)

@@ -81,3 +81,10 @@ def test_sparse_all_reduce(rank):
     x = torch.tensor([1.0, 0, 0, 0] if rank else [2.0, 0, 5, 0]).to_sparse()
     dist.all_reduce(x)
     assert x.to_dense().tolist() == [3, 0, 5, 0]
+
+
+@on_ranks(2)
+def test_sparse_all_reduce_of_a_tensor_that_requires_grad(rank):
+    x = torch.eye(2)[rank].to_sparse().requires_grad_()
+    dist.all_reduce(x)
+    assert x.is_leaf and x.requires_grad and x.detach().to_dense().tolist() == [1, 1]

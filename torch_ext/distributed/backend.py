@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -16,14 +17,19 @@ from torch_ext.distributed.rendezvous import Rendezvous
 from torch_ext.distributed.topology import Topology
 
 require("comm", 'init_process_group("torch_ext")')
-atexit.register(_C.comm.settle_all)
+
+
+@atexit.register
+def settle_at_exit() -> None:
+    # The interpreter sets last_value when an exception ends the program.
+    _C.comm.settle_all(hasattr(sys, "last_value"))
 
 
 def create_backend(options: Any) -> Any:
     """Whatever goes wrong on one rank, all raise."""
     rank, size = options.group_rank, options.group_size
     global_ranks = list(options.global_ranks_in_group)
-    rendezvous = Rendezvous(options.store, rank, size, options.timeout)
+    rendezvous = Rendezvous(options.store, rank, global_ranks or range(size), options.timeout)
     with ExitStack() as cleanup, rendezvous.sharing_errors():
         neighbourhood = Neighbourhood(rendezvous, cleanup)
         algorithm = os.environ.get("TORCH_EXT_ALGORITHM", "").strip()

@@ -19,6 +19,10 @@ def connect(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
     after = _open_sockets()
     _connections.intersection_update(after)
     _connections.update(after - before)
+    # No fork hook runs for os.system or posix_spawn, whose child would hide this rank's death.
+    for descriptor, _ in after - before:
+        with suppress(OSError):  # Gloo has closed it since.
+            os.set_inheritable(descriptor, False)
     return group
 
 

@@ -2,7 +2,8 @@
 
 import json
 import secrets
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -15,20 +16,27 @@ from torch_ext.distributed import gloo
 class Rendezvous:
     """Every rank makes the same calls, in the same order."""
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        self.rank, self.size, self.timeout = rank, size, timeout
+    def __init__(
+        self, store: dist.Store, rank: int, global_ranks: Sequence[int], timeout: timedelta
+    ) -> None:
+        self.rank, self.size, self.timeout = rank, len(global_ranks), timeout
+        self._global_ranks = global_ranks
         self._turn = 0
         # A store outlives its groups, and torch reuses their names. Keys under a fresh secret
         # cannot be those of an earlier group.
         if rank == 0:
             store.set("secret", secrets.token_hex(16))
-        store.wait(["secret"], timeout)
+        if not self._appears(store, "secret"):
+            raise self._timed_out([0])
         self.secret = store.get("secret").decode()
         self._store = dist.PrefixStore(self.secret, store)
-        self.gloo = self.connect_gloo("ranks", rank, size)
-        self.gather(None)
-        if rank == 0:
-            store.delete_key("secret")
+        try:
+            # Gloo's own wait for the ranks would name nobody, and ignore Ctrl-C.
+            self.gather(None)
+        finally:
+            if rank == 0:
+                store.delete_key("secret")
+        self.gloo = self.connect_gloo("ranks", rank, self.size)
 
     def connect_gloo(self, name: str, rank: int, size: int) -> Any:
         return gloo.connect(dist.PrefixStore(name, self._store), rank, size, self.timeout)
@@ -67,5 +75,32 @@ class Rendezvous:
         self._turn += 1
         keys = [f"{self._turn}/{rank}" for rank in range(self.size)]
         self._store.set(keys[self.rank], json.dumps(answer))
-        self._store.wait(keys, self.timeout)
+        # One key stands for all, so that polling costs the store little however many they are.
+        complete = f"{self._turn}/complete"
+        if self._store.add(f"{self._turn}/count", 1) == self.size:
+            self._store.set(complete, "")
+        elif not self._appears(self._store, complete):
+            absent = [rank for rank, key in enumerate(keys) if not self._store.check([key])]
+            if absent:
+                raise self._timed_out(absent)
         return [json.loads(text) for text in self._store.multi_get(keys)]
+
+    def _appears(self, store: dist.Store, key: str) -> bool:
+        """Polls until the timeout, because Ctrl-C cannot interrupt the store's own wait."""
+        start = time.monotonic()
+        while not store.check([key]):
+            waited = time.monotonic() - start
+            if waited > self.timeout.total_seconds():
+                return False
+            time.sleep(min(0.0005 + waited / 8, 0.1))
+        return True
+
+    def _timed_out(self, absent: Sequence[int]) -> Exception:
+        self._turn = -1  # Telling the others would take a second timeout.
+        names = ", ".join(f"rank {self._global_ranks[rank]}" for rank in absent[:8])
+        more = f" and {len(absent) - 8} more" if len(absent) > 8 else ""
+        return dist.DistBackendError(
+            f"torch_ext: rank {self._global_ranks[self.rank]} timed out after "
+            f"{self.timeout // timedelta(milliseconds=1)} ms, waiting for {names}{more} "
+            "to create the group"
+        )

@@ -24,14 +24,15 @@ def empty(
 
     A collective of that group makes no staging copy when every rank's input is such a tensor, or a
     contiguous view of one. In all else it is an ordinary tensor, and for a group with another
-    backend it is just that. Each rank allocates on its own, whatever and whenever it likes.
+    backend, or without this rank, it is just that. Each rank allocates on its own, whatever and
+    whenever it likes.
     """
     listed: Any = size[0] if len(size) == 1 and isinstance(size[0], Sequence) else size
     shape = [operator.index(length) for length in listed]
     if min(shape, default=0) < 0 or math.prod(shape) >= 2**63:
         raise ValueError(f"empty: no tensor can have the shape {tuple(shape)}")
     cpu = torch.device("cpu")
-    if not uses_our_backend(group, cpu):
+    if dist.get_rank(group) < 0 or not uses_our_backend(group, cpu):
         return torch.empty(shape, dtype=dtype, device=cpu)
     backend: Any = (group or dist.distributed_c10d._get_default_group())._get_backend(cpu)
     # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps the backend.

@@ -30,8 +30,9 @@ void merge_other_hosts(Peers& peers, const Call& call, Summary& summary) {
     const int to = hosts[(host + distance) % count][0];
     const Message incoming = peers.receive(call, from, kAgreementTag, &theirs, sizeof(theirs));
     const Message outgoing = peers.send(call, to, kAgreementTag, &summary, sizeof(summary));
-    peers.await(call, incoming, true);
-    peers.await(call, outgoing, true);
+    const auto suspects = distance == 1 ? Peers::Suspects::Host : Peers::Suspects::Anyone;
+    peers.await(call, incoming, suspects);
+    peers.await(call, outgoing, suspects);
     summary.merge(theirs);
   }
 }

@@ -21,7 +21,11 @@ static_assert(Counter::is_always_lock_free);
 // Collectives are numbered from 1. No collective from number `from` on can succeed.
 struct Notice {
   uint64_t from;
-  char cause[504];
+  char cause[496];
+
+  // The other kinds travel only between leaders, and `from` is their value, if they have one.
+  enum class Kind : uint64_t { Doom, Pulse, Farewell, Casualty, Overdue };
+  Kind kind = Kind::Doom;
 };
 
 struct Desk {
@@ -54,7 +58,12 @@ struct Desk {
   alignas(64) pthread_mutex_t presence;
   enum class State : uint32_t { Arriving, Present, Left, Dead };
   std::atomic<State> state;
-  Counter pulse;  // Beats at every tick, unless the process is frozen.
+  Counter pulse;              // Beats at every tick, unless the process is frozen.
+  std::atomic<bool> leaving;  // It has said that its end, when it comes, is no fault.
+
+  // What the rank has heard. Each only grows.
+  Counter casualty;  // One more than a rank that has died without a farewell.
+  Counter overdue;   // A collective in which some rank has reached its timeout.
 
   // Each has a lower `from` than the one before, and ranks are never far apart, so few suffice.
   static constexpr uint32_t kNotices = 4;

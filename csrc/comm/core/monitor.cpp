@@ -6,7 +6,8 @@
 namespace torch_ext::comm {
 namespace {
 
-constexpr Notice kPulse{UINT64_MAX, ""};
+constexpr Notice kPulse{0, "", Notice::Kind::Pulse};
+constexpr Notice kFarewell{0, "", Notice::Kind::Farewell};
 
 // Lists a transfer, for as long as it is waited on, where another thread can find it and wake it.
 bool wait_listed(Transfer& transfer, std::list<Transfer*>& list,
@@ -54,6 +55,7 @@ Monitor::Monitor(const Members& members, const HostMemory& memory, std::unique_p
 
 Monitor::~Monitor() {
   read_notices();  // A leader's last chance to pass them on.
+  say_farewell();
   {
     const std::lock_guard lock(mutex_);
     closing_ = true;
@@ -95,6 +97,46 @@ void Monitor::send(const Link& link, const Notice& notice,
   }
 }
 
+void Monitor::spread(Notice::Kind kind, uint64_t value) {
+  Counter& known = kind == Notice::Kind::Casualty ? desk_.casualty : desk_.overdue;
+  if (value <= known.load()) return;
+  const std::lock_guard lock(mutex_);
+  if (value <= known.load()) return;
+  known.store(value);
+  spread_.push_back({value, "", kind});
+  for (const Link& link : links_) send(link, spread_.back(), forwarded_);
+}
+
+void Monitor::say_farewell() {
+  if (desk_.leaving.exchange(true)) return;
+  std::list<std::unique_ptr<Transfer>> farewells;
+  for (const Link& link : links_) send(link, kFarewell, farewells);
+  for (const auto& farewell : farewells) {
+    try {
+      for (int ticks = 0; ticks < 4 && !wait_a_tick(*farewell);) ++ticks;
+    } catch (const ConnectionLost&) {
+      // That leader went first.
+    }
+  }
+  const std::lock_guard lock(mutex_);
+  forwarded_.splice(forwarded_.end(), farewells);
+}
+
+int Monitor::missed_rank() const {
+  if (const uint64_t casualty = desk_.casualty.load()) return casualty - 1;
+  std::vector<int> gone;
+  for (int seat = 0; seat < members_.seats(); ++seat) {
+    if (memory_.desk(seat).state.load() >= Desk::State::Left) {
+      gone.push_back(members_.neighbours()[seat]);
+    }
+  }
+  const std::lock_guard lock(mutex_);
+  for (const Link& link : links_) {
+    if (link.gone) gone.push_back(link.vitals.rank);
+  }
+  return !gone.empty() && std::ssize(gone) == members_.size() - 1 ? gone.front() : -1;
+}
+
 int Monitor::silent_rank(Clock::duration silence) const {
   const std::lock_guard lock(mutex_);
   const auto since = Clock::now() - silence;
@@ -114,6 +156,8 @@ void Monitor::read_notices() {
       const Notice& notice = desk.notices[count - 1];
       if (!dooms(notice.from)) learn(notice.from, notice.cause);
     }
+    spread(Notice::Kind::Casualty, desk.casualty.load());
+    spread(Notice::Kind::Overdue, desk.overdue.load());
   }
 }
 
@@ -150,6 +194,8 @@ void Monitor::check_presence(int seat) {
     if (status == EOWNERDEAD || status == 0) pthread_mutex_unlock(&desk.presence);
   }
   const Desk::State state = desk.state.load();
+  if (state == Desk::State::Dead && !desk.leaving.load())
+    report_casualty(members_.neighbours()[seat]);
   if (state < Desk::State::Left || dooms(desk.finished.load() + 1)) return;
   read_notices();  // If it gave a reason before it went, that is the better one.
   learn(desk.finished.load() + 1,
@@ -178,13 +224,18 @@ void Monitor::listen(Link& link) {
         std::unique_lock lock(mutex_);
         if (closing_ || !wait_listed(*transfer, listening_, lock)) return;
         link.vitals.heard = Clock::now();
-        link.owed_a_pulse |= notice.from == kPulse.from;
+        link.owed_a_pulse |= notice.kind == Notice::Kind::Pulse;
+        link.leaving |= notice.kind == Notice::Kind::Farewell;
       }
-      if (notice.from != kPulse.from) learn(notice.from, notice.cause);
+      if (notice.kind == Notice::Kind::Doom) learn(notice.from, notice.cause);
+      if (notice.kind >= Notice::Kind::Casualty) spread(notice.kind, notice.from);
     }
   } catch (const ConnectionLost&) {
     // Its neighbours know better how far it got, but they may be gone too.
     learn(announced_.load() + 1, members_.name(link.vitals.rank) + " has died or exited");
+    if (!link.leaving) report_casualty(link.vitals.rank);
+    const std::lock_guard lock(mutex_);
+    link.gone = true;
   }
 }
 

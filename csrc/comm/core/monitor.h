@@ -41,6 +41,17 @@ class Monitor {
   // Learns now what the host's other ranks have posted.
   void read_notices();
 
+  // Tells every rank that a wait in this collective has reached its timeout.
+  void report_overdue(uint64_t sequence) { spread(Notice::Kind::Overdue, sequence); }
+  bool overdue(uint64_t sequence) const { return sequence <= desk_.overdue.load(); }
+
+  // A receive from any source cannot know whom it needs. It outlasts ranks that say farewell.
+  void say_farewell();
+  void report_casualty(int rank) { spread(Notice::Kind::Casualty, rank + 1); }
+
+  // A rank that has died without a farewell, or any other if all have gone. Negative if none.
+  int missed_rank() const;
+
   // A leader is about to tell other hosts that its own has entered this collective.
   void announce(uint64_t sequence) { announced_.store(sequence); }
 
@@ -62,7 +73,7 @@ class Monitor {
   struct Link {
     int host;
     Vitals vitals;
-    bool owed_a_pulse = true;
+    bool owed_a_pulse = true, leaving = false, gone = false;
     std::list<std::unique_ptr<Transfer>> pulses{};
     std::thread listener{};
   };
@@ -70,6 +81,7 @@ class Monitor {
   void patrol();
   void check_presence(int seat);
   void take_pulses();
+  void spread(Notice::Kind kind, uint64_t value);
   void listen(Link& link);
   void send(const Link& link, const Notice& notice, std::list<std::unique_ptr<Transfer>>& kept);
 
@@ -82,6 +94,7 @@ class Monitor {
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   std::string cause_;
+  std::list<Notice> spread_;
   std::list<std::unique_ptr<Transfer>> forwarded_;
   std::vector<Vitals> neighbours_;  // By seat.
   std::list<Link> links_;

@@ -22,6 +22,11 @@ constexpr int kRestPerCostlyYield = 20;
 // How long the true cause of a fault may take to arrive from another host.
 constexpr auto kGrace = 6 * kTick;
 
+Clock::time_point deadline_of(const Call& call) {
+  // A longer timeout would overflow the clock.
+  return Clock::now() + std::min<Timeout>(call.timeout, 24h * 365 * 100);
+}
+
 void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
@@ -78,14 +83,14 @@ bool Peers::poll(const Counter& counter, uint64_t value) {
 
 void Peers::await_slowly(const Call& call, int seat, const Counter& counter, uint64_t value) {
   if (poll(counter, value)) return;
-  const auto start = Clock::now();
+  auto deadline = deadline_of(call);
   desk().awaited.store(seat + 1, std::memory_order_relaxed);
   while (true) {
     memory_->desk(seat).sleep(counter, value, kTick);
     if (counter.load(std::memory_order_acquire) >= value) break;
     monitor_.read_notices();
     check_while_waiting(call);
-    const auto overdue = Clock::now() - start - call.timeout;
+    const auto overdue = time_past(call, deadline);
     if (overdue < 0s) continue;
     blame_a_frozen_rank(call);
 
@@ -98,7 +103,7 @@ void Peers::await_slowly(const Call& call, int seat, const Counter& counter, uin
       late = next;
     }
     const bool on_network = memory_->desk(late).awaited.load(std::memory_order_relaxed) < 0;
-    if (!on_network || overdue > 2 * kGrace) {
+    if (!on_network || overdue > 3 * kGrace) {
       time_out(call, members_.name(members_.neighbours()[late]));
     }
   }
@@ -121,32 +126,53 @@ Message Peers::receive(const Call& call, int peer, int tag, void* data, size_t b
   }
 }
 
-void Peers::await(const Call& call, const Message& message, bool for_host) {
-  const auto start = Clock::now();
+void Peers::await(const Call& call, const Message& message, Suspects suspects) {
+  auto deadline = deadline_of(call);
+  auto missed_since = Clock::time_point::max();
   const bool collective = call.sequence != 0;
   if (collective) desk().awaited.store(-1, std::memory_order_relaxed);
   try {
     while (!monitor_.wait_a_tick(*message.transfer)) {
       check_while_waiting(call);
-      const auto overdue = Clock::now() - start - call.timeout;
+      if (const int missed = collective || message.peer >= 0 ? -1 : monitor_.missed_rank();
+          missed >= 0) {
+        // Its last message may still be on the way.
+        missed_since = std::min(missed_since, Clock::now());
+        if (Clock::now() - missed_since > kGrace)
+          fail(members_.name(missed) + " has died or exited");
+      }
+      const auto overdue = time_past(call, deadline);
       if (overdue < 0s) continue;
       if (collective) blame_a_frozen_rank(call);
       // The peer may itself be waiting, and then a rank nearer to the cause is about to name it.
-      if (collective && overdue < kGrace) continue;
+      if (collective && overdue < (suspects == Suspects::Anyone ? 2 : 1) * kGrace) continue;
       if (message.peer < 0) time_out(call, "the other ranks");
       std::string awaited = members_.name(message.peer);
       for (const std::vector<int>& host : members_.hosts()) {
-        if (for_host && host[0] == message.peer && host.size() > 1) {
+        if (suspects != Suspects::Peer && host[0] == message.peer && host.size() > 1) {
           awaited = "the host of " + awaited + (host.size() > 2 ? " to " : " and ") +
                     members_.name(host.back());
         }
       }
+      if (suspects == Suspects::Anyone) awaited += ", or a rank that it waits for";
       time_out(call, awaited);
     }
-  } catch (const ConnectionLost&) {
-    fail_on_lost_connection(call, message.peer);
+  } catch (const ConnectionLost& error) {
+    // With no peer to name, the network's own words are the only clue.
+    fail_on_lost_connection(call, message.peer, message.peer < 0 ? error.what() : "");
   }
   if (collective) desk().awaited.store(0, std::memory_order_relaxed);
+}
+
+// The first timeout in a collective is every rank's. Otherwise the rank that waits for the absent
+// one, and alone can name it, would stay silent if it had itself come late.
+Clock::duration Peers::time_past(const Call& call, Clock::time_point& deadline) {
+  const auto now = Clock::now();
+  if (call.sequence != 0) {
+    if (now >= deadline) monitor_.report_overdue(call.sequence);
+    if (monitor_.overdue(call.sequence)) deadline = std::min(deadline, now + kTick);
+  }
+  return now - deadline;
 }
 
 void Peers::check_while_waiting(const Call& call) {
@@ -164,7 +190,7 @@ void Peers::time_out(const Call& call, const std::string& awaited) {
        " ms, waiting for " + awaited);
 }
 
-void Peers::fail_on_lost_connection(const Call& call, int peer) {
+void Peers::fail_on_lost_connection(const Call& call, int peer, const std::string& detail) {
   // The peer may only have hung up because of a third rank.
   const uint64_t sequence = call.sequence != 0 ? call.sequence : desk().finished.load() + 1;
   const auto deadline = Clock::now() + kGrace;
@@ -173,7 +199,8 @@ void Peers::fail_on_lost_connection(const Call& call, int peer) {
   }
   check(call);
   const std::string lost = members_.name(members_.rank()) + " lost its connection to " +
-                           (peer < 0 ? "another rank" : members_.name(peer));
+                           (peer < 0 ? "another rank" : members_.name(peer)) +
+                           (detail.empty() ? "" : " (" + detail + ")");
   // Other hosts may know that a leader is gone without knowing that this collective needed it.
   const std::string known = monitor_.cause();
   fail(known.empty() ? lost : lost + ", and " + known);

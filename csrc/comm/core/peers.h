@@ -49,9 +49,10 @@ class Peers {
   Message send(const Call& call, int peer, int tag, const void* data, size_t bytes);
   Message receive(const Call& call, int peer, int tag, void* data, size_t bytes);
 
-  // `for_host` says that the peer speaks for its whole host, any of whose ranks may be the late
-  // one.
-  void await(const Call& call, const Message& message, bool for_host = false);
+  // Who may be the late one if a message is: its peer, any rank of the peer's host, or also a rank
+  // of another host, for which the peer waits.
+  enum class Suspects { Peer, Host, Anyone };
+  void await(const Call& call, const Message& message, Suspects suspects = Suspects::Peer);
 
   // Throws if the group is broken, or the call is doomed.
   void check(const Call& call) {
@@ -61,7 +62,8 @@ class Peers {
   // From any thread: tells the other ranks, and refuses all further work. The first cause stays.
   void break_group(const std::string& cause);
   [[noreturn]] void fail(const std::string& cause);
-  [[noreturn]] void fail_on_lost_connection(const Call& call, int peer);
+  [[noreturn]] void fail_on_lost_connection(const Call& call, int peer,
+                                            const std::string& detail = "");
 
   // Refuses all further work, but lets the other ranks finish theirs.
   void retire();
@@ -70,6 +72,7 @@ class Peers {
   void await_slowly(const Call& call, int seat, const Counter& counter, uint64_t value);
   bool has_own_processor();
   bool poll(const Counter& counter, uint64_t value);
+  Clock::duration time_past(const Call& call, Clock::time_point& deadline);
   void check_while_waiting(const Call& call);
   void blame_a_frozen_rank(const Call& call);
   [[noreturn]] void time_out(const Call& call, const std::string& awaited);
