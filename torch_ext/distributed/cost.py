@@ -13,7 +13,6 @@ from torch_ext.distributed.composition import group_sizes
 from torch_ext.distributed.schedule import Collective
 from torch_ext.distributed.topology import Level, Topology
 
-
 GIGABIT = 1e9 / 8 * 1448 / 1514
 """The bytes per second that TCP carries over 1 Gbit/s of Ethernet, in frames of the usual size."""
 
