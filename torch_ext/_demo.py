@@ -127,7 +127,7 @@ def run() -> int:
     print(f"  GPU kernels  {gpu}" + (f" ({build_info.gpu_note})" if build_info.gpu_note else ""))
     print(f"  running on   {describe_machine()}")
 
-    checks = []
+    checks: list[bool] = []
     # The ranks are forked, so they go first: OpenMP's threads and CUDA do not survive a fork.
     if "comm" in build_info.families:
         print("\nTwo processes, float32")

@@ -109,7 +109,7 @@ TORCH_EXT_DEVICE_CALL Value read_cast_element(const void* address, DType dtype, 
   }
 
   if constexpr (std::is_integral_v<Value>) {
-    return number.re >= -0x1p63 && number.re < 0x1p63 ? int64_t(number.re) : INT64_MIN;
+    return truncated(number.re);
   } else {
     if (is_single) number = {float(number.re), float(number.im)};
     if constexpr (std::is_floating_point_v<Value>) {

@@ -58,6 +58,12 @@ TORCH_EXT_HOST_DEVICE constexpr int size_of(DType dtype) {
   }
 }
 
+// Towards zero, as bits that serve int64 and uint64. Beyond both, this gives what x86 does.
+TORCH_EXT_INLINE int64_t truncated(double x) {
+  if (x >= 0x1p63 && x < 0x1p64) return static_cast<int64_t>(static_cast<uint64_t>(x));
+  return x >= -0x1p63 && x < 0x1p63 ? static_cast<int64_t>(x) : INT64_MIN;
+}
+
 // Calls visit(Tag<T>{}) with the C++ type of an integer dtype.
 template <typename Visit>
 TORCH_EXT_INLINE decltype(auto) with_integer_type(DType dtype, Visit&& visit) {

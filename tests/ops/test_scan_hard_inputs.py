@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import scan_reference as ref
 import torch
@@ -141,6 +142,38 @@ def test_the_product_gradient_after_a_zero_is_zero_however_large_the_rest(device
     x[1] = 0
     torch_ext.cumprod(x.requires_grad_(), 0).sum().backward()
     assert_equal(x.grad, [1, inf] + [0] * 998)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "factor"), [(torch.float16, 2.0**14), (torch.float32, 2.0**100)], ids=str
+)
+@pytest.mark.parametrize("power", [1, -1])
+def test_the_product_gradient_survives_an_output_out_of_range(dtype, factor, power, device):
+    values = [factor**power] * 2 + [factor**-power] * 2
+    x = torch.tensor(values, dtype=dtype, device=device, requires_grad=True)
+    torch_ext.cumprod(x, 0)[-1].backward()
+    assert x.grad.tolist() == [1 / value for value in values]
+
+
+def test_terms_count_again_once_huge_ones_have_cancelled(device):
+    huge = [2.0**960, -(2.0**959), -(2.0**959)]
+    x = torch.tensor(huge + [1] * 1000, dtype=torch.float64, device=device)
+    assert torch_ext.cumsum(x, 0)[-1] == 1000
+
+
+def test_a_float_is_cast_to_all_of_uint64(device):
+    x = torch.tensor([1e19, 5], dtype=torch.float64, device=device)
+    assert torch_ext.cumsum(x, 0, dtype=torch.uint64).tolist() == [10**19, 10**19 + 5]
+
+
+def test_numbers_keep_their_precision_in_linear_scan(device):
+    ones, zeros = torch.ones(2, device=device), torch.zeros(2, device=device)
+    assert_equal(torch_ext.linear_scan(ones, zeros.half(), 0, initial=1e5), [1e5, 1e5])
+    assert torch_ext.linear_scan(ones.double(), zeros, 0, initial=0.1).tolist() == [0.1, 0.1]
+    assert torch_ext.linear_scan(np.float32(0.5), ones, 0, initial=2j).tolist() == [
+        1 + 1j,
+        1.5 + 0.5j,
+    ]
 
 
 def test_an_infinite_gradient_reaches_only_its_own_maximum(device):

@@ -59,7 +59,7 @@ def test_one_compiled_graph_serves_every_shape_forward_and_backward(device):
         y = y + torch_ext.cumprod(x, 0, reverse=True) + torch_ext.logcumsumexp(x, -1)
         y = y + torch_ext.cummax(x, 1).values + torch_ext.cummin(x, 0)[0]
         y = torch_ext.linear_scan(x, y, 1, initial=x[:, 0], offsets=offsets)
-        return torch_ext.linear_scan(0.5, y, 0), ops.cumsum(x, 0, reverse=True)
+        return torch_ext.linear_scan(0.5, y, 0, initial=2.0), ops.cumsum(x, 0, reverse=True)
 
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
@@ -131,6 +131,19 @@ def test_vmap_over_any_operand_of_linear_scan(batched, initial, device):
     inputs[batched] = batch
     dims = tuple(0 if i == batched else None for i in range(3))
     assert_close(torch.vmap(scan, dims)(*inputs), torch.stack(expected))
+
+
+def test_vmap_does_not_round_a_gate_with_no_dimensions(device):
+    def scan(a):
+        return torch_ext.linear_scan(a, torch.ones(2000, dtype=torch.bfloat16, device=device), 0)
+
+    gates = torch.tensor([0.999, 0.9], device=device)
+    assert_close(torch.vmap(scan)(gates), torch.stack([scan(a) for a in gates]))
+
+
+def test_vmap_over_no_offsets_at_all():
+    scan = torch.vmap(lambda offsets: torch_ext.cumsum(torch.ones(5), 0, offsets=offsets))
+    assert scan(torch.zeros(0, 3, dtype=torch.int64)).shape == (0, 5)
 
 
 def test_vmap_of_the_other_forms(device):

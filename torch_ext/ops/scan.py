@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,7 +22,7 @@ def cumsum(
     dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Returns the running sum along `dim`. With no flags it is a drop-in for `torch.cumsum`.
+    """Returns the running sum along `dim`. With no flags it is `torch.cumsum`.
 
     Args:
         x: A tensor of any strides.
@@ -108,9 +109,10 @@ def linear_scan(
         offsets: As for `cumsum`.
     """
     if initial is not None and not isinstance(initial, Tensor):
-        initial = b.new_full((), initial, dtype=torch.result_type(b, initial * 1.0))  # type: ignore[arg-type]
-    op = _linear_scan if isinstance(a, Tensor) else _linear_scan_by_number
-    return op(a, b, _axis(dim), initial, reverse, offsets)
+        initial = _as_state(_as_number(initial), b)
+    if isinstance(a, Tensor):
+        return _linear_scan(a, b, _axis(dim), initial, reverse, offsets)
+    return _linear_scan_by_number(_as_number(a), b, _axis(dim), initial, reverse, offsets)
 
 
 def lengths_to_offsets(lengths: Tensor) -> Tensor:
@@ -121,6 +123,19 @@ def lengths_to_offsets(lengths: Tensor) -> Tensor:
         OverflowError: If the total does not fit. On a GPU both are device-side assertions.
     """
     return _lengths_to_offsets(lengths)
+
+
+def _as_number(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _as_state(value: complex, b: Tensor) -> Tensor:
+    """With no dimensions it keeps its precision, yet does not widen the result."""
+    dtype = b.dtype if b.dim() == 0 and (b.is_floating_point() or b.is_complex()) else torch.float64
+    if isinstance(value, complex):
+        dtype = torch.promote_types(dtype, torch.complex64)
+    # Some other devices have no doubles, and they compute on the CPU anyway.
+    return torch.full((), value, dtype=dtype, device=b.device if b.is_cuda else "cpu")
 
 
 def _axis(dim: Any) -> Any:

@@ -45,6 +45,9 @@ def _batch_scan(
     for name, dim in batched.items():
         arguments[name] = arguments[name].movedim(dim, 0)
 
+    if "offsets" in batched and info.batch_size == 0:
+        arguments["offsets"] = None
+        del batched["offsets"]
     if "offsets" in batched:  # One call has one set of offsets for all its lines.
         samples = [
             op(**{**arguments, **{name: arguments[name][i] for name in batched}})
@@ -69,19 +72,24 @@ def _scan_with_leading_batch(
     dim = arguments["dim"]
     if not -rank <= dim < rank:
         raise IndexError(f"{op._opname}: dim must be from {-rank} to {rank - 1}, not {dim}")
+    # Within a sample, an operand with no dimensions does not widen the result. In a batch it would.
+    dtype = None
+    if any(ranks[name] == 0 < ranks[lead] for name in batched):
+        sample = {
+            name: torch.empty([1] * own_rank, dtype=arguments[name].dtype, device="meta")
+            for name, own_rank in ranks.items()
+        }
+        dtype = op(**{**arguments, **sample, "offsets": None}).dtype
     arguments["dim"] = dim % rank + 1
 
     for name, own_rank in ranks.items():
         x = arguments[name]
-        if own_rank == 0 < ranks[lead]:
-            if name not in batched:
-                continue
-            # Within a sample it has no dimensions, and so does not widen the result.
-            x = x.to(torch.result_type(arguments[lead], x.new_empty(())))
         if name not in batched:
+            if own_rank == 0 < ranks[lead]:
+                continue
             x = x.expand(size, *x.shape)
         wanted = rank - 1 if name == "initial" and own_rank < rank else rank
         arguments[name] = x[(slice(None), *[None] * (wanted - own_rank))]
 
-    result = op(**arguments)
+    result = op(**arguments) if dtype is None else op(**arguments).to(dtype)
     return result if ranks[lead] else tree_map(lambda x: x.squeeze(1), result)

@@ -18,8 +18,7 @@ void cast(void* __restrict to, const void* __restrict from, int64_t count) {
   for (int64_t i = 0; i < count * kParts; ++i) {
     const From x = load<From>(static_cast<const From*>(from) + i);
     if constexpr (std::is_integral_v<To> && std::is_floating_point_v<From>) {
-      // Out of range the cast is undefined; this is what x86 gives.
-      store<To>(static_cast<To*>(to) + i, x >= -0x1p63 && x < 0x1p63 ? To(x) : INT64_MIN);
+      store<To>(static_cast<To*>(to) + i, truncated(x));
     } else {
       store(static_cast<To*>(to) + i, static_cast<To>(x));
     }

@@ -49,6 +49,13 @@ struct DoubleSum : ScanOperator<Value> {
   static TORCH_EXT_INLINE Value project(State state, const Inputs&) {
     return state.ordinary + times_real(state.huge, splat<V>(0x1p64));
   }
+  // Once the two parts have cancelled they become one again, so that later terms still count.
+  static TORCH_EXT_INLINE State settle(State state) {
+    if (Lanes<V>::all(magnitude(state.huge) == 0.0)) return state;
+    const Value total = project(state, {});
+    const auto merges = magnitude(total) < kHuge;
+    return {select(merges, total, state.ordinary), select(merges, constant<Value>(0), state.huge)};
+  }
 
   static TORCH_EXT_INLINE auto is_plain(const Inputs& x) { return magnitude(x[0]) < kHuge; }
   static TORCH_EXT_INLINE Value compress(State state) { return state.ordinary; }

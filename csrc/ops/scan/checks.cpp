@@ -63,8 +63,10 @@ at::ScalarType check_types(const ScanCall& call) {
       break;
     default: {
       at::native::ResultTypeState state;
-      for (const at::Tensor& tensor : call.tensors) {
-        if (tensor.defined()) state = at::native::update_result_type_state(tensor, state);
+      for (int i = 0; i < ScanCall::kTensors; ++i) {
+        const bool is_weight = call.kind == ScanKind::Recurrence && i == 2;  // It may be wider.
+        if (!call.tensors[i].defined() || is_weight) continue;
+        state = at::native::update_result_type_state(call.tensors[i], state);
       }
       type = at::native::result_type(state);
       TORCH_CHECK_TYPE(!is_integral(type), op, ": a or b must be floating point or complex, but",

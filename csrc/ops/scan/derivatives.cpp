@@ -49,10 +49,16 @@ Form adjoint(Form form) {
 // The form that shows what each gate multiplies.
 Form gated(Form form) { return form == Form::Transposed ? Form::Transposed : Form::Exclusive; }
 
-// The product of all the factors before each.
-Tensor product_before(const ScanCall& call, const Tensor& x, const ScanResult& result) {
-  if (call.form == Form::Exclusive) return result.values;
-  return Scans{call}.with(ScanKind::Product, Form::Exclusive, {x});
+// The product of all the factors before each. It is kept in double precision, because later
+// factors may bring a derivative back from where a narrower type would have lost it.
+Tensor product_before(const ScanCall& call, const Tensor& x) {
+  // Some other devices have no doubles.
+  const at::ScalarType type = !x.is_cpu() && !x.is_cuda() ? x.scalar_type()
+                              : x.is_complex()            ? at::kComplexDouble
+                                                          : at::kDouble;
+  return dispatch(
+             {ScanKind::Product, {x}, call.dim, Form::Exclusive, call.reverse, call.offsets, type})
+      .values;
 }
 
 // From the gradient of b, and for an exclusive scan that of the output, where each segment starts.
@@ -134,7 +140,7 @@ Tensor recurrence_tangent(const ScanCall& call, const Tensor& result, const Scan
 ScanNeeds needs_of(const ScanCall& call, const ScanMask& wanted) {
   switch (call.kind) {
     case ScanKind::Product:
-      return {{true}, call.form == Form::Exclusive};
+      return {{true}, false};
     case ScanKind::LogSum:
     case ScanKind::SoftmaxSum:
       return {{true, true, true}, true};
@@ -155,7 +161,7 @@ ScanTensors backward(const ScanCall& call, const ScanResult& result, const Tenso
     case ScanKind::Product: {
       const Tensor x = cast_like(first, grad);
       return {scan.against(ScanKind::Recurrence, adjoint(call.form),
-                           {grad, x.conj(), product_before(call, x, result).conj()})};
+                           {grad, x.conj(), product_before(call, x).conj()})};
     }
     case ScanKind::Maximum:
     case ScanKind::Minimum:
@@ -184,7 +190,7 @@ Tensor tangent(const ScanCall& call, const ScanResult& result, const ScanTensors
   switch (call.kind) {
     case ScanKind::Product: {
       const Tensor x = cast_like(first, y);
-      const Tensor terms = product_before(call, x, result).mul(cast_like(tangents[0], y));
+      const Tensor terms = product_before(call, x).mul(cast_like(tangents[0], y));
       return scan.with(ScanKind::Recurrence, call.form, {terms, x});
     }
     case ScanKind::Maximum:

@@ -148,12 +148,13 @@ class Scanner final : public BlockScanner {
 }  // namespace
 
 void with_scanner(const ScanPlan& plan, void (*run)(const ScanPlan&, const BlockScanner&)) {
-  // A double gate keeps its precision even where the result is narrower, and so must an index.
+  // A gate, a weight or an index keeps its precision even where the result is narrower.
   const auto is_double = [](DType dtype) {
     return dtype == DType::Float64 || dtype == DType::Complex128;
   };
   const bool wide = is_double(plan.function.dtype) ||
                     is_double(plan.operand[ScanPlan::kInput + 1].dtype) ||
+                    is_double(plan.operand[ScanPlan::kInput + 2].dtype) ||
                     (plan.function.kind == ScanKind::RecordSum && plan.length > 1 << 24);
   with_scan_operator<Doubles>(plan.function,
                               [&](auto op) { run(plan, Scanner<decltype(op)>(op, wide)); });
