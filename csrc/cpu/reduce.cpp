@@ -13,7 +13,7 @@ namespace {
 
 void launch(const ReducePlan& plan, c10::Device) {
   constexpr int64_t kElementsPerThread = 1 << 16;
-  const int64_t bytes = reduce::size_of(plan.reduction.element);
+  const int64_t bytes = size_of(plan.reduction.element);
   const int threads = threads_for(plan.ranks * plan.count, kElementsPerThread);
   const int64_t share = ((plan.count + threads - 1) / threads + 63) / 64 * 64;
   run_on_threads(threads, [&](int thread) {

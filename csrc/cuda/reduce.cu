@@ -15,7 +15,6 @@
 namespace torch_ext::gpu {
 namespace {
 
-using reduce::Element;
 using reduce::Operator;
 
 // Ranks whose loads are in flight together: one subtree, held in registers.
@@ -169,8 +168,9 @@ void launch_for(const ReducePlan& plan, Queue& queue) {
 }  // namespace
 
 void launch_reduce(const ReducePlan& plan, Queue& queue) {
-  // In the order of Element.
+  // In the order of DType.
   constexpr void (*kLaunchers[])(const ReducePlan&, Queue&) = {
+      launch_for<uint8_t>,
       launch_for<uint8_t>,
       launch_for<int8_t>,
       launch_for<uint16_t>,
@@ -188,7 +188,7 @@ void launch_reduce(const ReducePlan& plan, Queue& queue) {
       launch_for<float>,
       launch_for<double>,
   };
-  static_assert(std::size(kLaunchers) == static_cast<int>(Element::Float64) + 1);
+  static_assert(std::size(kLaunchers) == static_cast<int>(DType::Float64) + 1);
   kLaunchers[static_cast<int>(plan.reduction.element)](plan, queue);
 }
 

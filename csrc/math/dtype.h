@@ -17,6 +17,11 @@ enum class DType : uint8_t {
   Int32,
   UInt64,
   Int64,
+  // Only reductions across ranks take these four.
+  Float8E4M3,
+  Float8E4M3Fnuz,
+  Float8E5M2,
+  Float8E5M2Fnuz,
   Float16,
   BFloat16,
   Float32,
@@ -41,6 +46,10 @@ TORCH_EXT_HOST_DEVICE constexpr int size_of(DType dtype) {
     case DType::Bool:
     case DType::UInt8:
     case DType::Int8:
+    case DType::Float8E4M3:
+    case DType::Float8E4M3Fnuz:
+    case DType::Float8E5M2:
+    case DType::Float8E5M2Fnuz:
       return 1;
     case DType::UInt16:
     case DType::Int16:

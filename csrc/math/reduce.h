@@ -4,48 +4,23 @@
 
 #include <cstdint>
 
+#include "math/dtype.h"
 #include "math/lanes.h"
 
 namespace torch_ext::reduce {
-
-// Bool and complex numbers need no entry: they reduce as bytes and as pairs of reals.
-enum class Element : uint8_t {
-  UInt8,
-  Int8,
-  UInt16,
-  Int16,
-  UInt32,
-  Int32,
-  UInt64,
-  Int64,
-  Float8E4M3,
-  Float8E4M3Fnuz,
-  Float8E5M2,
-  Float8E5M2Fnuz,
-  Float16,
-  BFloat16,
-  Float32,
-  Float64,
-};
 
 enum class Operator : uint8_t { Sum, Product, Min, Max, And, Or, Xor };
 
 // Floats narrower than float32 accumulate in float32, and every other element in its own type.
 struct Reduction {
-  Element element;
+  DType element;  // Never complex: those reduce as pairs of reals.
   Operator op;
   double factor = 1;    // Floats only: multiplies each widened input (PREMUL_SUM).
   int64_t divisor = 1;  // Floats only: divides the complete result (AVG).
 };
 
-TORCH_EXT_HOST_DEVICE constexpr int size_of(Element element) {
-  if (element <= Element::Int64) return 1 << (static_cast<int>(element) / 2);
-  if (element < Element::Float16) return 1;
-  return element < Element::Float32 ? 2 : element == Element::Float32 ? 4 : 8;
-}
-
-TORCH_EXT_HOST_DEVICE constexpr int accumulator_size_of(Element element) {
-  return element > Element::Int64 && element < Element::Float32 ? 4 : size_of(element);
+TORCH_EXT_HOST_DEVICE constexpr int accumulator_size_of(DType element) {
+  return is_integer(element) || size_of(element) > 4 ? size_of(element) : 4;
 }
 
 // V is an accumulator, or a vector of them. Sum and Product take integers as unsigned, to wrap.

@@ -12,34 +12,14 @@
 namespace torch_ext {
 namespace {
 
-using reduce::Element;
 using reduce::Operator;
 
-std::optional<Element> element_of(c10::ScalarType type) {
-  using Type = c10::ScalarType;
-  static constexpr std::pair<Type, Element> kElements[] = {
-      {Type::Float, Element::Float32},
-      {Type::BFloat16, Element::BFloat16},
-      {Type::Half, Element::Float16},
-      {Type::Double, Element::Float64},
-      {Type::Long, Element::Int64},
-      {Type::Int, Element::Int32},
-      {Type::Short, Element::Int16},
-      {Type::Char, Element::Int8},
-      {Type::Byte, Element::UInt8},
-      {Type::Bool, Element::UInt8},
-      {Type::UInt16, Element::UInt16},
-      {Type::UInt32, Element::UInt32},
-      {Type::UInt64, Element::UInt64},
-      {Type::Float8_e4m3fn, Element::Float8E4M3},
-      {Type::Float8_e4m3fnuz, Element::Float8E4M3Fnuz},
-      {Type::Float8_e5m2, Element::Float8E5M2},
-      {Type::Float8_e5m2fnuz, Element::Float8E5M2Fnuz},
-  };
-  for (const auto& [known, element] : kElements) {
-    if (known == c10::toRealValueType(type)) return element;
-  }
-  return std::nullopt;
+DType element_of(const char* caller, c10::ScalarType type) {
+  if (type == c10::kFloat8_e4m3fn) return DType::Float8E4M3;
+  if (type == c10::kFloat8_e4m3fnuz) return DType::Float8E4M3Fnuz;
+  if (type == c10::kFloat8_e5m2) return DType::Float8E5M2;
+  if (type == c10::kFloat8_e5m2fnuz) return DType::Float8E5M2Fnuz;
+  return kernel_dtype(caller, c10::toRealValueType(type));
 }
 
 struct NamedOperator {
@@ -117,17 +97,15 @@ void reduce_ranks_into(const at::Tensor& x, c10::string_view op, double factor,
 
 reduce::Reduction plan_reduction(const char* caller, c10::ScalarType type, std::string_view op,
                                  double factor, int64_t ranks) {
-  const auto element = element_of(type);
-  TORCH_CHECK_TYPE(element, caller, ": cannot reduce ", dtype_name(type));
+  const DType element = element_of(caller, type);
   for (const NamedOperator& named : kOperators) {
     if (named.name != op) continue;
-    const bool integer = *element <= Element::Int64;
-    TORCH_CHECK_TYPE(integer                    ? named.on_bool.has_value()
+    TORCH_CHECK_TYPE(is_integer(element)        ? named.on_bool.has_value()
                      : c10::isComplexType(type) ? named.on_complex
                                                 : named.on_real,
                      caller, ": ", op, " is not defined for ", dtype_name(type));
     TORCH_CHECK_VALUE(factor == 1 || op == "PREMUL_SUM", caller, ": ", op, " takes no factor");
-    return {*element, type == c10::kBool ? *named.on_bool : named.op, factor,
+    return {element, type == c10::kBool ? *named.on_bool : named.op, factor,
             op == "AVG" ? ranks : 1};
   }
   TORCH_CHECK_VALUE(false, caller, ": unknown op '", op,

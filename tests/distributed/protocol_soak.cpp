@@ -95,7 +95,7 @@ void run_one(Communicator& communicator, uint32_t seed, bool with_another_size) 
   request.header.kind = Kind(collective);
   request.collective = collective;
   request.element_bytes = 4;
-  request.reduction.element = reduce::Element::UInt32;
+  request.reduction.element = DType::UInt32;
   const Block whole{allocation->data(), starts.back(), nullptr, 0};
   for (int b = 0; b < size; ++b) {
     request.inputs.push_back(whole.slice(starts[b], starts[b + 1] - starts[b], 4));

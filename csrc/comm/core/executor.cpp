@@ -65,8 +65,8 @@ void Executor::finish() {
 
 void Executor::lay_out() {
   const Request& request = *request_;
-  const reduce::Element element = request.reduction.element;
-  reals_per_element_ = request.element_bytes / reduce::size_of(element);
+  const DType element = request.reduction.element;
+  reals_per_element_ = request.element_bytes / size_of(element);
   partial_bytes_ = reals_per_element_ * reduce::accumulator_size_of(element);
 
   longest_block_ = 0;

@@ -14,7 +14,7 @@ struct Request {
   Header header;
   Collective collective = Collective::AllReduce;
   int element_bytes = 1;
-  reduce::Reduction reduction{reduce::Element::UInt8, reduce::Operator::Sum};  // Not in all-gather.
+  reduce::Reduction reduction{DType::UInt8, reduce::Operator::Sum};  // Not in all-gather.
 
   // One per rank in each. Where the schedule has only the rank's own block, the rest are empty.
   std::vector<Block> inputs, outputs;

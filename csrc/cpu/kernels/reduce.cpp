@@ -6,13 +6,13 @@
 #include <c10/util/Float8_e5m2fnuz.h>
 
 #include <cstring>
+#include <iterator>
 
 #include "cpu/kernels/half.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 namespace {
 
-using reduce::Element;
 using reduce::Operator;
 using reduce::Reduction;
 
@@ -122,8 +122,9 @@ CombinePacks for_integer(Operator op) {
   return for_operator<PlainFormat<T>, PlainFormat<std::make_unsigned_t<T>>>(op);
 }
 
-// In the order of Element.
+// In the order of DType.
 constexpr CombinePacks (*kForElement[])(Operator) = {
+    &for_integer<uint8_t>,
     &for_integer<uint8_t>,
     &for_integer<int8_t>,
     &for_integer<uint16_t>,
@@ -141,6 +142,7 @@ constexpr CombinePacks (*kForElement[])(Operator) = {
     &for_operator<PlainFormat<float>>,
     &for_operator<PlainFormat<double>>,
 };
+static_assert(std::size(kForElement) == static_cast<int>(DType::Float64) + 1);
 
 // Walks the tree over one tile at a time, so that inner nodes stay in the first-level cache.
 class Tree {
@@ -150,7 +152,7 @@ class Tree {
   explicit Tree(const Reduction& reduction)
       : reduction_(reduction),
         combine_packs_(kForElement[static_cast<int>(reduction.element)](reduction.op)),
-        element_bytes_(reduce::size_of(reduction.element)),
+        element_bytes_(size_of(reduction.element)),
         partial_bytes_(reduce::accumulator_size_of(reduction.element)) {}
 
   int64_t tile_length() const { return kTileBytes / partial_bytes_; }
