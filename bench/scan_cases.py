@@ -4,16 +4,17 @@ import math
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+import torch._functorch.config
 from torch import Tensor
 
 from bench.harness import Call, dtype_name
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float64, torch.float16)
+SUM_DTYPES = (*FLOATS, torch.int64, torch.int32, torch.bool, torch.complex64)
 LAYOUTS = ("line", "rows", "columns", "short rows", "narrow columns", "middle", "transposed")
 
 
@@ -85,27 +86,48 @@ def numpy_peer(name: str, x: Tensor, dim: int) -> dict[str, Call]:
     return {"numpy": (lambda: array.cumsum(dim)) if name == "cumsum" else scan}
 
 
-def compiled(function: Callable[..., Any], *arguments: Any) -> Call:
+def loop_over_time(a: Tensor, b: Tensor, dim: int) -> Tensor:
+    h, steps = torch.zeros_like(b.select(dim, 0)), []
+    for gate, term in zip(a.unbind(dim), b.unbind(dim), strict=True):
+        h = torch.addcmul(term, gate, h)
+        steps.append(h)
+    return torch.stack(steps, dim)
+
+
+def associative_scan(a: Tensor, b: Tensor, dim: int) -> Tensor:
+    from torch._higher_order_ops.associative_scan import associative_scan
+
+    def combine(first: tuple[Tensor, Tensor], then: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        return first[0] * then[0], then[0] * first[1] + then[1]
+
+    return associative_scan(combine, (a, b), dim, combine_mode="generic")[1]
+
+
+def compiled(function: Callable[..., Any], backend: str = "inductor") -> Callable[..., Any]:
     """Compiles from a copy of the function's code, so that no call checks another case's guards."""
 
     def case(*arguments: Any) -> Any:
         return function(*arguments)
 
     case.__code__ = case.__code__.replace()
-    return partial(torch.compile(case, fullgraph=True, dynamic=False), *arguments)
+    return torch.compile(case, backend=backend, fullgraph=True, dynamic=False)
+
+
+def widened(x: Tensor) -> Tensor:
+    is_exact = not (x.is_floating_point() or x.is_complex())
+    return x if is_exact else x.detach().to(torch.promote_types(x.dtype, torch.float64))
 
 
 def check(name: str, got: Any, x: Tensor, dim: int) -> None:
     """Compares with torch in double precision."""
-    if x.is_floating_point() or x.is_complex():
-        x = x.detach().to(torch.promote_types(x.dtype, torch.float64))
     got = values_of(got)
-    expected = values_of(getattr(torch, name)(x, dim)).to(got.dtype)
+    expected = values_of(getattr(torch, name)(widened(x), dim)).to(got.dtype)
     torch.testing.assert_close(got, expected, equal_nan=True)
 
 
 def backward_of(function: Callable[..., Any], *inputs: Tensor) -> Callable[[], tuple[Tensor, ...]]:
     leaves = [x.detach().requires_grad_() for x in inputs]
-    y = values_of(function(*leaves))
+    with torch._functorch.config.patch(donated_buffer=False):  # A compiled graph is run again.
+        y = values_of(function(*leaves))
     grad = torch.ones_like(y)
     return lambda: torch.autograd.grad(y, leaves, grad, retain_graph=True)

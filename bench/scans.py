@@ -6,22 +6,21 @@ from collections.abc import Iterator
 from functools import partial
 
 import torch
-import torch._functorch.config
-from torch import Tensor
 
 import torch_ext
 from bench.harness import Call, Result, Settings, race
 from bench.scan_cases import (
     FLOATS,
+    SUM_DTYPES,
+    associative_scan,
     backward_of,
     check,
     compiled,
     draw_case,
     draw_cases,
+    loop_over_time,
     numpy_peer,
 )
-
-SUM_DTYPES = (*FLOATS, torch.int64, torch.int32, torch.bool, torch.complex64)
 
 
 def run(settings: Settings) -> Iterator[Result]:
@@ -59,7 +58,7 @@ def forward(
         peers = {"torch": partial(theirs, x, dim), **numpy_peer(name, x, dim)}
         # Inductor calls torch's own kernel for these on the CPU. One dtype is enough to show it.
         if not settings.quick and x.dtype == torch.float32 and x.numel() >= 2**20:
-            peers["torch.compile"] = compiled(theirs, x, dim)
+            peers["torch.compile"] = partial(compiled(theirs), x, dim)
         yield race(group, str(case), partial(ours, x, dim), peers, x.clone)
 
 
@@ -104,23 +103,6 @@ def segments(group: str, settings: Settings, rng: random.Random) -> Iterator[Res
                     yield dataclasses.replace(result, rival=False)
 
 
-def loop_over_time(a: Tensor, b: Tensor, dim: int) -> Tensor:
-    h, steps = torch.zeros_like(b.select(dim, 0)), []
-    for gate, term in zip(a.unbind(dim), b.unbind(dim), strict=True):
-        h = torch.addcmul(term, gate, h)
-        steps.append(h)
-    return torch.stack(steps, dim)
-
-
-def associative_scan(a: Tensor, b: Tensor, dim: int) -> Tensor:
-    from torch._higher_order_ops.associative_scan import associative_scan
-
-    def combine(first: tuple[Tensor, Tensor], then: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        return first[0] * then[0], then[0] * first[1] + then[1]
-
-    return associative_scan(combine, (a, b), dim, combine_mode="generic")[1]
-
-
 def linear_scans(
     is_backward: bool, group: str, settings: Settings, rng: random.Random
 ) -> Iterator[Result]:
@@ -143,8 +125,7 @@ def linear_scans(
         calls: dict[str, Call] = {}
         for name, function in functions.items():
             scan = partial(function, dim=case.dim)
-            with torch._functorch.config.patch(donated_buffer=False):  # The graph is run again.
-                calls[name] = backward_of(scan, a, b) if is_backward else partial(scan, a, b)
+            calls[name] = backward_of(scan, a, b) if is_backward else partial(scan, a, b)
         yield race(group, str(case), calls.pop("ours"), calls)
 
 

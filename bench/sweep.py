@@ -8,7 +8,7 @@ import random
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,36 +17,41 @@ import torch
 from torch import Tensor
 
 import torch_ext
-from bench import gcd, scan_cases
-from bench.harness import Call, Result, Settings, dtype_name, race
-from bench.scans import SUM_DTYPES
+from bench.harness import Call, Result, Settings, race
+from bench.jobs import PUBLIC_OPS, SCAN_DTYPES, Function, Job, draw_job
+from bench.scan_cases import backward_of, compiled, numpy_peer, values_of, widened
 from torch_ext._extension import _C
 from torch_ext._timing import time_interleaved
 
-INTERFACES = ("torch_ext", "torch.ops", "out=", "vmap", "compiled", "override", "backward")
-SCAN_DTYPES = {
-    "cumsum": SUM_DTYPES,
-    "cumprod": SUM_DTYPES[:5],
-    "logcumsumexp": scan_cases.FLOATS,
-    "cummax": SUM_DTYPES[:6],
-    "cummin": SUM_DTYPES[:6],
+# How many calls each interface gets. "compiled" is torch_ext's functions under Inductor, and
+# "backend" is torch's under backend="torch_ext". The override comes last: once it has been on,
+# torch's own calls pass a switch.
+CALLS = {
+    "torch_ext": 45,
+    "torch.ops": 36,
+    "out=": 25,
+    "vmap": 36,
+    "compiled": 9,
+    "backend": 6,
+    "override": 28,
 }
+COMPILING = ("compiled", "backend")
 SMALL = 4096
 
 
 def run(settings: Settings) -> Iterator[Result]:
     most_threads = torch.get_num_threads()
-    for interface in INTERFACES:
-        group = f"sweep: {interface}"
-        if not settings.wants(group) or (settings.quick and interface == "compiled"):
-            continue
-        rng = settings.random(group)
-        for _ in range(8 if settings.quick else 15 if interface == "compiled" else 40):
-            torch.set_num_threads(rng.choice([1, most_threads]))
-            try:
-                yield draw(rng, group, interface)
-            finally:
-                torch.set_num_threads(most_threads)
+    try:
+        for interface in CALLS:
+            for backward in (False, True):
+                group = f"sweep: {interface}{', backward' * backward}"
+                if settings.wants(group) and not (settings.quick and interface in COMPILING):
+                    rng = settings.random(group)
+                    for name in _draw_names(rng, interface, backward, settings.quick):
+                        torch.set_num_threads(rng.choice([1, most_threads]))
+                        yield _draw(rng, group, interface, backward, name)
+    finally:
+        torch.set_num_threads(most_threads)
     if _C.instruction_set() == "avx512":
         yield from again_with("avx2", settings)
 
@@ -55,73 +60,100 @@ def again_with(capability: str, settings: Settings) -> Iterator[Result]:
     """A process keeps the instruction set that it starts with."""
     with tempfile.TemporaryDirectory() as folder:
         options = ["--seed", str(settings.seed), "--only", settings.only, "--output", folder]
+        options += ["--threads", str(torch.get_num_threads()), *["--quick"] * settings.quick]
         subprocess.run(
-            [sys.executable, "-m", "bench", "sweep", *options, *["--quick"] * settings.quick],
+            [sys.executable, "-m", "bench", "sweep", *options],
             env={**os.environ, "ATEN_CPU_CAPABILITY": capability},
-            stdout=subprocess.DEVNULL,
+            stdout=sys.stderr,  # Its progress.
             check=True,
         )
         for fields in json.loads(Path(folder, "results.json").read_bytes())["results"]:
             yield Result(**{**fields, "group": f"{fields['group']}, {capability}"})
 
 
-def draw(rng: random.Random, group: str, interface: str) -> Result:
-    elements = round(SMALL ** rng.random() if rng.random() < 0.2 else SMALL * 2500 ** rng.random())
-    names = [*SCAN_DTYPES, "cumsum", *(() if interface == "backward" else ("gcd", "lcm"))]
-    name = rng.choice([n for n in names if interface != "out=" or n not in ("cummax", "cummin")])
-    if name in SCAN_DTYPES:
-        dtype = rng.choice(scan_cases.FLOATS if interface == "backward" else SCAN_DTYPES[name])
-        case = scan_cases.draw_case(
-            rng, rng.choice([*scan_cases.LAYOUTS, "strided"]), dtype, elements
-        )
-        tensors, label = [case.x], str(case)
-        rest: tuple[int, ...] = (case.dim - case.x.dim(),)
-        scan_cases.check(name, getattr(torch_ext, name)(case.x, case.dim), case.x, case.dim)
-    else:
-        values = rng.choice(gcd.GCD_VALUES if name == "gcd" else gcd.LCM_VALUES)
-        layout = rng.choice(["contiguous", *gcd.STRIDED[:5]])
-        tensors, rest = gcd.draw_operands(rng, values, layout, elements), ()
-        label = f"{dtype_name(values[0])} of {values[1]} and {values[2]} bits, {layout}"
-        assert torch.equal(getattr(torch_ext, name)(*tensors), getattr(torch, name)(*tensors).abs())
+def _draw_names(rng: random.Random, interface: str, backward: bool, quick: bool) -> list[str]:
+    """The ops that have this interface take turns."""
+    names = [
+        name
+        for name, op in PUBLIC_OPS.items()
+        if (name in SCAN_DTYPES or not backward)
+        and (interface != "out=" or (hasattr(op.ours[0].overloadpacket, "out") and not backward))
+        and (interface != "override" or op.in_torch)
+        and (interface != "backend" or op.gain)
+    ]
+    count = len(names) if quick else CALLS[interface] // (3 if backward else 1)
+    return (rng.sample(names, len(names)) * count)[:count]
 
-    size = torch.broadcast_shapes(*(x.shape for x in tensors)).numel()
-    label = f"{name} {label}, {size} elements, {torch.get_num_threads()} threads"
+
+def _draw(rng: random.Random, group: str, interface: str, backward: bool, name: str) -> Result:
+    is_small = interface not in COMPILING and rng.random() < 0.15
+    elements = round(SMALL ** rng.random() if is_small else SMALL * 2500 ** rng.random())
+    # Inductor takes many seconds over the idioms for flags; bench/graphs.py times those.
+    job = draw_job(rng, name, elements, backward, plain=interface in (*COMPILING, "override"))
+    label = f"{name} {job.label}, {job.size} elements, {torch.get_num_threads()} threads"
+
+    bind = partial(_bind, interface, backward, job)
+    peers = {peer: bind(idiom) for peer, idiom in _peers(interface, job).items()}
+    if interface == "torch_ext" and job.axis and not (job.flags or backward):
+        peers |= numpy_peer(name, job.tensors[0], *job.axis)
+    expected = _reference(job, backward)
+    # Entering the override is not part of a call, so under it the two take longer turns.
+    with torch_ext.override() if interface == "override" else contextlib.nullcontext():
+        ours = bind(_ours(interface, job))
+        _compare(ours(), expected, backward)
+        result = race(group, label, ours, {} if interface == "override" else peers)
     if interface == "override":
-        result = race_override(group, label, lambda: getattr(torch, name)(*tensors, *rest))
-    else:
-        ours = getattr(torch.ops.torch_ext if interface == "torch.ops" else torch_ext, name)
-        calls = [through(interface, f, tensors, rest) for f in (ours, getattr(torch, name))]
-        peers = {"torch": calls[1]}
-        if interface == "torch_ext" and rest:
-            peers |= scan_cases.numpy_peer(name, tensors[0], rest[0])
-        result = race(group, label, calls[0], peers)
-    if size >= SMALL:
+        result = dataclasses.replace(result, peers=time_interleaved(peers))
+    if job.size >= SMALL:
         return result
     return dataclasses.replace(result, group=f"sweep: under {SMALL} elements", rival=False)
 
 
-def through(
-    interface: str, function: Callable[..., Any], tensors: list[Tensor], rest: tuple[int, ...]
-) -> Call:
-    def call(*tensors: Tensor) -> Any:
-        return function(*tensors, *rest)
-
+def _ours(interface: str, job: Job) -> Function:
     match interface:
-        case "out=":
-            return partial(function, *tensors, *rest, out=call(*tensors))
-        case "vmap":
-            return partial(torch.vmap(call), *(x.unsqueeze(0) for x in tensors))
+        case "override":
+            return job.idioms["torch"]
+        case "backend":
+            return compiled(job.idioms["torch"], "torch_ext")
         case "compiled":
-            return scan_cases.compiled(call, *tensors)
-        case "backward":
-            return scan_cases.backward_of(call, *tensors)
-    return partial(function, *tensors, *rest)
+            return compiled(job.call_in(torch_ext))
+    namespace = torch.ops.torch_ext if interface == "torch.ops" else torch_ext
+    return job.call_in(namespace, out=interface == "out=")
 
 
-def race_override(group: str, label: str, call: Call) -> Result:
-    """Entering the override is not part of a call, so the two take longer turns."""
-    seconds = []
-    for context in (torch_ext.override(), contextlib.nullcontext()):
-        with context:
-            seconds.append(time_interleaved({"call": call})["call"])
-    return Result(group, label, seconds[0], {"torch": seconds[1]})
+def _peers(interface: str, job: Job) -> dict[str, Function]:
+    if interface == "out=" and not job.flags:
+        return {"torch": job.call_in(torch, out=True)}
+    # Compiling linear_scan's peers takes longer than this whole suite; bench/scans.py does it.
+    if interface in COMPILING and "torch" in job.idioms:
+        return {"torch": compiled(job.idioms["torch"])}
+    return dict(job.idioms)
+
+
+def _bind(interface: str, backward: bool, job: Job, function: Function) -> Call:
+    tensors = job.tensors
+    if interface == "vmap":
+        function, tensors = torch.vmap(function), [x.unsqueeze(0) for x in tensors]
+    return backward_of(function, *tensors) if backward else partial(function, *tensors)
+
+
+def _reference(job: Job, backward: bool) -> tuple[Tensor, ...]:
+    """The idiom's values or gradients, in double precision."""
+    idiom, tensors = next(iter(job.idioms.values())), map(widened, job.tensors)
+    if backward:
+        return backward_of(idiom, *tensors)()
+    values = values_of(idiom(*tensors))
+    return (values.abs() if PUBLIC_OPS[job.name].family == "gcd" else values,)
+
+
+def _compare(result: Any, expected: tuple[Tensor, ...], backward: bool) -> None:
+    for got, wanted in zip(result if backward else [values_of(result)], expected, strict=True):
+        got, wanted = got.reshape(wanted.shape), wanted.to(got.dtype)
+        if not backward:
+            torch.testing.assert_close(got, wanted, equal_nan=True)
+            continue
+        # Torch's gradients are NaN at -inf, and ours are computed from rounded results.
+        known = wanted.isfinite()
+        got, wanted = got.where(known, 0).double(), wanted.where(known, 0).double()
+        tolerance = 4 * torch.finfo(result[0].dtype).eps ** 0.5
+        assert (got - wanted).abs().max() <= tolerance * wanted.abs().max(), "gradients differ"
