@@ -1,5 +1,6 @@
 """gcd and lcm behave as torch's own ops do under its tools and transforms."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -125,6 +126,25 @@ def test_vmap_equals_a_loop(name, dims, device):
         samples = [[x[0]] * 3 if dim is None else x for x, dim in zip(batches, dims, strict=True)]
         expected = torch.stack(list(map(function, *samples)))
         torch.testing.assert_close(torch.vmap(function, dims)(*operands), expected)
+
+
+@pytest.mark.parametrize("dtype", [None, torch.int8, torch.int16, torch.int64], ids=str)
+@pytest.mark.parametrize("shapes", [((2,), ()), ((), (2,)), ((), ())], ids=str)
+def test_vmap_gives_and_refuses_what_a_sample_does_at_the_edge_of_a_dtype(shapes, dtype):
+    def outcome(function, *operands):
+        try:
+            result = function(*operands)
+        except OverflowError:
+            return "overflow"
+        return result.dtype, result.flatten().tolist()
+
+    gcd = functools.partial(torch_ext.gcd, dtype=dtype)
+    for first, second, dims in itertools.product(
+        [-128, 0, 6], [0, 128, -128, 129, -(2**63)], [(0, 0), (0, None), (None, 0)]
+    ):
+        a, b = torch.full(shapes[0], first, dtype=torch.int8), torch.full(shapes[1], second)
+        batch = [x if dim is None else x[None] for x, dim in zip((a, b), dims, strict=True)]
+        assert outcome(torch.vmap(gcd, dims), *batch) == outcome(gcd, a, b)
 
 
 def test_vmap_nests_and_takes_ints_and_out(device):

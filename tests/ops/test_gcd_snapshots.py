@@ -50,6 +50,7 @@ def test_wrong_types():
         lambda: gcd(ones(2, dtype=torch.float32), ones(2)),
         lambda: lcm(ones(2), ones(2, dtype=torch.complex64)),
         lambda: gcd(ones(2), 2.0),
+        lambda: gcd(ones(2), None),
         lambda: gcd(ones(2, dtype=torch.bool), ones(2, dtype=torch.bool)),
         lambda: gcd(True, False),
         lambda: gcd(ones(2, dtype=torch.uint64), ones(2, dtype=torch.int8)),
@@ -62,6 +63,7 @@ def test_wrong_types():
 TypeError: gcd: expected integers, but got a tensor of float32
 TypeError: lcm: expected integers, but got a tensor of complex64
 TypeError: gcd: expected integers, but got a float
+TypeError: gcd: b must be a tensor or a Python number, not None
 TypeError: gcd: both operands are bool; convert one to an integer dtype
 TypeError: gcd: both operands are bool; convert one to an integer dtype
 TypeError: gcd: no dtype holds both uint64 and int8; pass dtype=torch.uint64 or dtype=torch.int64

@@ -141,6 +141,25 @@ def test_vmap_does_not_round_a_gate_with_no_dimensions(device):
     assert_close(torch.vmap(scan)(gates), torch.stack([scan(a) for a in gates]))
 
 
+def test_vmap_rounds_a_term_with_no_dimensions_as_a_sample_does(device):
+    def scan(b):
+        return torch_ext.linear_scan(torch.ones(50, dtype=torch.bfloat16, device=device), b, 0)
+
+    terms = torch.rand(8, device=device)
+    ref.assert_same_bits(torch.vmap(scan)(terms), torch.stack([scan(b) for b in terms]))
+
+
+def test_vmap_passes_by_a_scan_of_an_outer_batch(device):
+    def outer(scan, x):
+        def loss(weight):
+            return torch.vmap(lambda w: w * scan(x * weight, 0) + scan(x, 0))(x).sum()
+
+        return torch.func.grad(loss)(x)
+
+    x = torch.rand(3, 4, device=device)
+    assert_close(*(torch.vmap(outer, (None, 0))(m.cumprod, x) for m in (torch_ext, torch)))
+
+
 def test_vmap_over_no_offsets_at_all():
     scan = torch.vmap(lambda offsets: torch_ext.cumsum(torch.ones(5), 0, offsets=offsets))
     assert scan(torch.zeros(0, 3, dtype=torch.int64)).shape == (0, 5)

@@ -82,8 +82,8 @@ def test_errors():
         "\n".join(messages),
         """\
 IndexError: cumsum: dim must be from -2 to 1, not 2
-TypeError: dim must be an int or an integer tensor of one element, not a torch.float32 tensor of shape []
-TypeError: dim must be an int or an integer tensor of one element, not a torch.int64 tensor of shape [2]
+TypeError: cumsum: dim must be an int or an integer tensor of one element, not a torch.float32 tensor of shape []
+TypeError: cumsum: dim must be an int or an integer tensor of one element, not a torch.int64 tensor of shape [2]
 TypeError: cumsum: float8_e5m2 is not supported
 TypeError: cumsum: the result cannot be bool
 RuntimeError: cumsum: x has layout Sparse; call to_dense() first

@@ -1,1 +1,1 @@
-"""The public functions of each op family, with their vmap rules."""
+"""The public functions of each op family."""

@@ -3,13 +3,10 @@
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from torch_ext._extension import build_info
-from torch_ext.ops import scan_vmap
-from torch_ext.ops.dispatch import caller
+from torch_ext.ops.dispatch import NUMBERS, as_python, operator, quick
 
 
 def cumsum(
@@ -35,8 +32,8 @@ def cumsum(
         out: Where to write the result. It may be `x`, and its dtype stands in for `dtype`.
     """
     if out is None:
-        return _cumsum(x, _axis(dim), exclusive, reverse, offsets, dtype)
-    return _cumsum_out(x, _axis(dim), exclusive, reverse, offsets, dtype, out)
+        return quick(_cumsum)(x, _axis("cumsum", dim), exclusive, reverse, offsets, dtype)
+    return quick(_cumsum_out)(x, _axis("cumsum", dim), exclusive, reverse, offsets, dtype, out=out)
 
 
 def cumprod(
@@ -51,8 +48,10 @@ def cumprod(
 ) -> Tensor:
     """Returns the running product, which is infinite or NaN only where the true one is."""
     if out is None:
-        return _cumprod(x, _axis(dim), exclusive, reverse, offsets, dtype)
-    return _cumprod_out(x, _axis(dim), exclusive, reverse, offsets, dtype, out)
+        return quick(_cumprod)(x, _axis("cumprod", dim), exclusive, reverse, offsets, dtype)
+    return quick(_cumprod_out)(
+        x, _axis("cumprod", dim), exclusive, reverse, offsets, dtype, out=out
+    )
 
 
 def logcumsumexp(
@@ -67,8 +66,12 @@ def logcumsumexp(
 ) -> Tensor:
     """Returns `log(cumsum(exp(x)))` with no overflow. Elements of -inf get a zero gradient."""
     if out is None:
-        return _logcumsumexp(x, _axis(dim), exclusive, reverse, offsets, dtype)
-    return _logcumsumexp_out(x, _axis(dim), exclusive, reverse, offsets, dtype, out)
+        return quick(_logcumsumexp)(
+            x, _axis("logcumsumexp", dim), exclusive, reverse, offsets, dtype
+        )
+    return quick(_logcumsumexp_out)(
+        x, _axis("logcumsumexp", dim), exclusive, reverse, offsets, dtype, out=out
+    )
 
 
 def cummax(
@@ -78,14 +81,14 @@ def cummax(
 
     As in torch, NaN beats every number, and of equal values the one scanned last wins.
     """
-    return torch.return_types.cummax(_cummax(x, _axis(dim), reverse, offsets))
+    return torch.return_types.cummax(quick(_cummax)(x, _axis("cummax", dim), reverse, offsets))
 
 
 def cummin(
     x: Tensor, dim: int | Tensor, *, reverse: bool = False, offsets: Tensor | None = None
 ) -> torch.return_types.cummin:
     """Returns the running minimum and its index along `dim`, by the rules of `cummax`."""
-    return torch.return_types.cummin(_cummin(x, _axis(dim), reverse, offsets))
+    return torch.return_types.cummin(quick(_cummin)(x, _axis("cummin", dim), reverse, offsets))
 
 
 def linear_scan(
@@ -108,11 +111,11 @@ def linear_scan(
         reverse: Computes `h[t] = a[t] * h[t + 1] + b[t]` instead.
         offsets: As for `cumsum`.
     """
-    if initial is not None and not isinstance(initial, Tensor):
-        initial = _as_state(_as_number(initial), b)
-    if isinstance(a, Tensor):
-        return _linear_scan(a, b, _axis(dim), initial, reverse, offsets)
-    return _linear_scan_by_number(_as_number(a), b, _axis(dim), initial, reverse, offsets)
+    if initial is not None and isinstance(b, Tensor):
+        initial = _as_state(as_python(initial), b)
+    return quick(_linear_scan)(
+        as_python(a), b, _axis("linear_scan", dim), initial, reverse, offsets
+    )
 
 
 def lengths_to_offsets(lengths: Tensor) -> Tensor:
@@ -122,15 +125,13 @@ def lengths_to_offsets(lengths: Tensor) -> Tensor:
         RuntimeError: If a length is negative.
         OverflowError: If the total does not fit. On a GPU both are device-side assertions.
     """
-    return _lengths_to_offsets(lengths)
+    return quick(_lengths_to_offsets)(lengths)
 
 
-def _as_number(value: Any) -> Any:
-    return value.item() if isinstance(value, np.generic) else value
-
-
-def _as_state(value: complex, b: Tensor) -> Tensor:
-    """With no dimensions it keeps its precision, yet does not widen the result."""
+def _as_state(value: Any, b: Tensor) -> Any:
+    """A number gets no dimensions, so it keeps its precision, yet does not widen the result."""
+    if not isinstance(value, NUMBERS):
+        return value
     dtype = b.dtype if b.dim() == 0 and (b.is_floating_point() or b.is_complex()) else torch.float64
     if isinstance(value, complex):
         dtype = torch.promote_types(dtype, torch.complex64)
@@ -138,24 +139,23 @@ def _as_state(value: complex, b: Tensor) -> Tensor:
     return torch.full((), value, dtype=dtype, device=b.device if b.is_cuda else "cpu")
 
 
-def _axis(dim: Any) -> Any:
+def _axis(name: str, dim: Any) -> Any:
     if type(dim) is int or not isinstance(dim, Tensor):
         return dim
     if dim.numel() != 1 or dim.is_floating_point() or dim.is_complex() or dim.dtype == torch.bool:
         raise TypeError(
-            f"dim must be an int or an integer tensor of one element, not a {dim.dtype} tensor "
-            f"of shape {list(dim.shape)}"
+            f"{name}: dim must be an int or an integer tensor of one element, "
+            f"not a {dim.dtype} tensor of shape {list(dim.shape)}"
         )
     return dim.item()
 
 
-_caller = partial(caller, "scan")
-_cumsum, _cumsum_out = _caller("cumsum"), _caller("cumsum", "out")
-_cumprod, _cumprod_out = _caller("cumprod"), _caller("cumprod", "out")
-_logcumsumexp, _logcumsumexp_out = _caller("logcumsumexp"), _caller("logcumsumexp", "out")
-_cummax, _cummin = _caller("cummax"), _caller("cummin")
-_linear_scan, _linear_scan_by_number = _caller("linear_scan"), _caller("linear_scan", "Scalar")
-_lengths_to_offsets = _caller("lengths_to_offsets")
-
-if "scan" in build_info.families:
-    scan_vmap.register()
+_op = partial(operator, "scan")
+_cumsum, _cumsum_out = _op("cumsum", "default"), _op("cumsum", "out")
+_cumprod, _cumprod_out = _op("cumprod", "default"), _op("cumprod", "out")
+_logcumsumexp, _logcumsumexp_out = _op("logcumsumexp", "default"), _op("logcumsumexp", "out")
+_cummax, _cummin = _op("cummax", "default"), _op("cummin", "default")
+_linear_scan = _op("linear_scan")
+_lengths_to_offsets = _op("lengths_to_offsets", "default")
+# Compiled backward graphs call these.
+_DERIVATIVES = _op("_recurrence"), _op("_softmax_sum"), _op("_record_sum")

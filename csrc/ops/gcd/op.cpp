@@ -1,4 +1,4 @@
-// gcd and lcm on every device: schemas, checks and planning.
+// gcd and lcm on every device: schemas, checks, planning and vmap.
 //
 // Only the overloads `default` and `Tensor_Scalar` reach a traced graph. The others are written
 // in terms of those two.
@@ -9,6 +9,7 @@
 
 #include <stdexcept>
 
+#include "ops/batch.h"
 #include "ops/device_kernel.h"
 #include "ops/gcd/shape.h"
 #include "ops/gcd/types.h"
@@ -41,6 +42,9 @@ class Call {
     shape_ = broadcast_shape(op_, a.sym_sizes(),
                              b.tensor ? b.tensor->sym_sizes() : c10::SymIntArrayRef{});
   }
+
+  const Types& types() const { return types_; }
+  int64_t dims() const { return shape_.size(); }
 
   Tensor result() const {
     if (!device_.is_meta() && DeviceKernel<GcdPlan>::falls_back_to_cpu(device_)) {
@@ -167,6 +171,35 @@ struct Overloads {
     return out.copy_(dispatch(a, b, out.scalar_type()));
   }
 
+  static Tensor vectorize_with_number(const Tensor& a, const Scalar& b, Dtype dtype) {
+    const Batch batch;
+    return batch.varies(a) ? batch.wrap(dispatch(batch.samples(a), b, dtype))
+                           : dispatch(a, b, dtype);
+  }
+
+  static Tensor vectorize(const Tensor& a, const Tensor& b, Dtype dtype) {
+    const Batch batch;
+    if (!batch.varies(a) && !batch.varies(b)) return dispatch(a, b, dtype);
+    // A batched tensor shows the shape of one sample, and promotion treats 0-d operands apart.
+    const Call sample(kLcm, a, b, dtype);
+    const auto operand = [&](const Tensor& x, const Tensor& other) {
+      if (batch.varies(x)) return batch.samples(x, sample.dims());
+      return sample.dims() > 0 ? x : x.to(other.device()).unsqueeze(0);
+    };
+    const Tensor all_a = operand(a, b), all_b = operand(b, a);
+    const at::ScalarType type = sample.types().result;
+    const uint64_t limit = sample.types().gcd_limit;
+    if (kLcm || types_of(kName, all_a, all_b, type).gcd_limit == limit) {
+      return batch.wrap(dispatch(all_a, all_b, type));
+    }
+    // A sample may hold the magnitude of the most negative value, but the batch, whose 0-d operand
+    // now counts as wider, would refuse it. It is set aside while a gcd with zero narrows the rest.
+    const auto magnitude = static_cast<int64_t>(limit);
+    const Tensor wide = dispatch(all_a, all_b, at::kLong), is_limit = wide.eq(magnitude);
+    const Tensor narrow = dispatch(wide.masked_fill(is_limit, 0), Scalar(0), type);
+    return batch.wrap(narrow.masked_fill(is_limit, -magnitude));
+  }
+
   static Tensor swapped(const Scalar& a, const Tensor& b, Dtype dtype) {
     return dispatch(b, a, dtype);
   }
@@ -217,6 +250,9 @@ struct Overloads {
     add(".Scalar_Tensor_out", "Scalar a, Tensor b", writes, &swapped_into, composite);
     add(".Scalar", "Scalar a, Scalar b", returns, &numbers, composite);
     add(".Scalar_out", "Scalar a, Scalar b", writes, &numbers_into, composite);
+    library.impl(kName, torch::dispatch(Key::FuncTorchBatched, &vectorize));
+    library.impl(c10::str(kName, ".Tensor_Scalar").c_str(),
+                 torch::dispatch(Key::FuncTorchBatched, &vectorize_with_number));
     // Integers have no gradient.
     for (const char* overload : {"", ".Tensor_Scalar"}) {
       library.impl(c10::str(kName, overload).c_str(),

@@ -64,4 +64,7 @@ at::Tensor compute_offsets(const at::Tensor& lengths);
 // The op, recorded for reverse and forward mode.
 ScanResult differentiate(c10::DispatchKeySet keys, const ScanCall& call);
 
+// The op, under vmap.
+ScanResult vectorize(c10::DispatchKeySet keys, const ScanCall& call);
+
 }  // namespace torch_ext

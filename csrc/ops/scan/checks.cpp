@@ -37,6 +37,21 @@ c10::Device check_devices(const ScanCall& call) {
   return call.tensors[lead].device();
 }
 
+at::ScalarType promoted_type(const ScanCall& call) {
+  try {
+    at::native::ResultTypeState state;
+    for (int i = 0; i < ScanCall::kTensors; ++i) {
+      const bool is_weight = call.kind == ScanKind::Recurrence && i == 2;  // It may be wider.
+      if (!call.tensors[i].defined() || is_weight) continue;
+      state = at::native::update_result_type_state(call.tensors[i], state);
+    }
+    return at::native::result_type(state);
+  } catch (const c10::Error&) {
+    TORCH_CHECK_TYPE(false, call.name(), ": torch does not promote uint16, uint32 or uint64 with",
+                     " these dtypes; convert that operand to floating point");
+  }
+}
+
 at::ScalarType check_types(const ScanCall& call) {
   const char* op = call.name();
   for (const at::Tensor& tensor : call.tensors) {
@@ -62,13 +77,7 @@ at::ScalarType check_types(const ScanCall& call) {
                        "; pass dtype=torch.float32");
       break;
     default: {
-      at::native::ResultTypeState state;
-      for (int i = 0; i < ScanCall::kTensors; ++i) {
-        const bool is_weight = call.kind == ScanKind::Recurrence && i == 2;  // It may be wider.
-        if (!call.tensors[i].defined() || is_weight) continue;
-        state = at::native::update_result_type_state(call.tensors[i], state);
-      }
-      type = at::native::result_type(state);
+      type = promoted_type(call);
       TORCH_CHECK_TYPE(!is_integral(type), op, ": a or b must be floating point or complex, but",
                        " together they are ", dtype_name(type));
     }

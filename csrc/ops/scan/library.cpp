@@ -7,6 +7,7 @@
 #include <c10/core/DefaultDtype.h>
 #include <torch/library.h>
 
+#include "ops/batch.h"
 #include "ops/scan/call.h"
 
 namespace torch_ext {
@@ -149,6 +150,16 @@ Tensor linear_scan_by_number(const at::Scalar& a, const Tensor& b, SymInt dim, M
       .values;
 }
 
+Tensor vectorize_offsets(const Tensor& lengths) {
+  static const auto op = c10::Dispatcher::singleton()
+                             .findSchemaOrThrow("torch_ext::lengths_to_offsets", "")
+                             .typed<decltype(compute_offsets)>();
+  const Batch batch;
+  if (!batch.varies(lengths)) return op.call(lengths);
+  TORCH_CHECK(lengths.dim() > 0, "lengths_to_offsets: lengths must have at least one dimension");
+  return batch.wrap(op.call(batch.samples(lengths)));
+}
+
 // These are made of other ops whenever they are traced or transformed.
 void register_composites(torch::Library& library) {
   library.impl("cumsum.out", &accumulate_into<ScanKind::Sum>);
@@ -207,7 +218,6 @@ ScanResult dispatch(const ScanCall& call, std::optional<DispatchKeySet> keys) {
   }
 }
 
-// Only `out` is keyword-only: vmap rules cannot take tensors that are.
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   const auto define = [&](const std::string& schema) {
     // Inputs may have any strides, and results are contiguous, so Inductor need copy nothing.
@@ -250,7 +260,12 @@ TORCH_LIBRARY_IMPL(torch_ext, CompositeImplicitAutogradNestedTensor, library) {
   register_computing(library);
 }
 TORCH_LIBRARY_IMPL(torch_ext, CompositeImplicitAutograd, library) { register_composites(library); }
-TORCH_LIBRARY_IMPL(torch_ext, FuncTorchBatched, library) { register_composites(library); }
+
+TORCH_LIBRARY_IMPL(torch_ext, FuncTorchBatched, library) {
+  register_composites(library);
+  Kernels<vectorize>::register_in(library);
+  library.impl("lengths_to_offsets", TORCH_FN(vectorize_offsets));
+}
 
 TORCH_LIBRARY_IMPL(torch_ext, Autograd, library) {
   Kernels<differentiate>::register_in(library);
