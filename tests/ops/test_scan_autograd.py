@@ -156,3 +156,26 @@ def test_a_sum_keeps_no_tensor_for_its_backward_and_a_product_notices_a_change()
     total.sum().backward()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         product.sum().backward()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="needs a newer compiled autograd")
+def test_compiled_autograd_gives_the_same_bits_and_tells_flags_apart(device):
+    def gradients(x, initial, reverse):
+        options = {"reverse": reverse, "offsets": torch.tensor([0, 1, len(x)], device=device)}
+        total = torch_ext.linear_scan(x, x * 1j, 0, initial=initial).abs().sum()
+        total = total + sum(ref.call(name, x, 0, **options).sum() for name in ref.DTYPES)
+        return torch.autograd.grad(total, (x, initial))
+
+    def compiler(graph):
+        graphs.append(graph)
+        return torch.compile(graph, backend="aot_eager", fullgraph=True)
+
+    graphs = []
+    torch.compiler.reset()
+    for reverse in (False, True, False):
+        inputs = [torch.rand(s, device=device, requires_grad=True) for s in [(5, 2), (2,)]]
+        with torch._dynamo.compiled_autograd._enable(compiler):
+            got = gradients(*inputs, reverse)
+        torch.testing.assert_close(got, gradients(*inputs, reverse), rtol=0, atol=0)
+    assert len(graphs) == 2
