@@ -1,5 +1,7 @@
 """Random shapes, strides, dtypes and flags, against sequential references."""
 
+import functools
+
 import numpy as np
 import pytest
 import scan_reference as ref
@@ -65,6 +67,18 @@ def test_out_gets_the_result_and_nothing_around_it_changes(name, dtype, device):
 
 
 @pytest.mark.filterwarnings("ignore:Casting complex values to real")
+@pytest.mark.parametrize("name", ["cumprod", "logcumsumexp"])
+def test_dtype_casts_the_input_of_the_other_scans_first(name, device):
+    for rng in ref.draws(name, "cast", 30):
+        source, target = rng.choice(ref.DTYPES["cumprod"]), rng.choice(ref.DTYPES[name][1:])
+        shape, dim = ref.draw_shape(rng)
+        x, _ = ref.scattered(rng, (0.5 + torch.rand(shape)).to(source).to(device))
+        got = getattr(torch_ext, name)(x, dim, dtype=target)
+        assert got.dtype == target
+        check_accumulated(name, got, x.cpu().to(target), dim, {})
+
+
+@pytest.mark.filterwarnings("ignore:Casting complex values to real")
 @pytest.mark.parametrize("source", ref.DTYPES["cumsum"], ids=str)
 def test_dtype_casts_the_input_first(source, device):
     for rng in ref.draws("cast", source, 1):
@@ -74,6 +88,21 @@ def test_dtype_casts_the_input_first(source, device):
             got = torch_ext.cumsum(x, dim, dtype=target)
             assert got.dtype == target
             check_accumulated("cumsum", got, x.cpu().to(target), dim, {})
+
+
+@pytest.mark.parametrize("name", ref.ACCUMULATING)
+def test_random_overlaps_are_right_or_refused(name, device):
+    for rng in ref.draws(name, "overlaps", 150):
+        memory, shape = torch.rand(64, device=device), [rng.randint(1, 3) for _ in range(2)]
+        views = [([rng.randrange(9) for _ in shape], rng.randrange(20)) for _ in range(2)]
+        x, out = (memory.as_strided(shape, *view) for view in views)
+        read, written = (torch.arange(64).as_strided(shape, *v).flatten().tolist() for v in views)
+        scan, before, dim = getattr(torch_ext, name), x.clone(), rng.randrange(2)
+        if len(set(written)) == out.numel() and (read == written or not {*read} & {*written}):
+            check_accumulated(name, scan(x, dim, out=out), before, dim, {})
+        else:
+            with pytest.raises(RuntimeError, match=r"partly overlaps|share one memory location"):
+                scan(x, dim, out=out)
 
 
 @pytest.mark.parametrize(("name", "dtype"), cases(ref.EXTREMA))
@@ -127,6 +156,23 @@ def test_linear_scan_matches_a_loop(dtype, device):
             ref.recurrence(a, b, dim, per_segment, **options),
             ref.recurrence(abs(a), abs(b), dim, sizes, **options),
         )
+
+
+def test_linear_scan_promotes_mixed_dtypes(device):
+    for rng in ref.draws("linear_scan", "mixed", 30):
+        shape, dim = ref.draw_shape(rng)
+        dtypes = [rng.choice(ref.FLOATS + ref.COMPLEX), *rng.sample(ref.DTYPES["cumprod"], 2)]
+        rng.shuffle(dtypes)
+        starts = [1 if d == dim % len(shape) else size for d, size in enumerate(shape)]
+        a, b, initial = (
+            ref.scattered(rng, (1.2 * torch.rand(sizes)).to(dtype).to(device))[0]
+            for sizes, dtype in zip((shape, shape, starts), dtypes, strict=True)
+        )
+        got = torch_ext.linear_scan(a, b, dim, initial=initial)
+        assert got.dtype == functools.reduce(torch.promote_types, dtypes)
+        a, b, initial = (ref.widened(x.to(torch.complex128)) for x in (a, b, initial))
+        exact = ref.recurrence(a, b, dim, initial)
+        ref.assert_rounds(got, exact, abs(exact))
 
 
 @pytest.mark.parametrize("name", ["cumsum", "cumprod", "logcumsumexp", "linear_scan"])
