@@ -17,8 +17,8 @@ from torch import Tensor
 
 import torch_ext
 from bench.harness import Result, Settings, dtype_name
-from bench.scan_cases import values_of
 from torch_ext._extension import build_info
+from torch_ext._idioms import values_of
 
 MIB = 2**20
 Function = Callable[[Tensor], object]

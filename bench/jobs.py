@@ -15,6 +15,7 @@ from torch import Tensor
 from bench import gcd, scan_cases
 from bench.harness import dtype_name
 from bench.scan_cases import FLOATS, SUM_DTYPES
+from torch_ext._idioms import loop_over_time, padded_cumsum, values_of
 from torch_ext.graph.table import OPS
 
 Function = Callable[..., Any]
@@ -62,8 +63,7 @@ def draw_job(
     if name == "lengths_to_offsets":
         dtype, layout = rng.choice([torch.int32, torch.int64]), rng.choice(["line", "line", "rows"])
         lengths = scan_cases.draw_case(rng, layout, dtype, elements)
-        idiom = {"torch": lambda x: F.pad(x.cumsum(-1, dtype=x.dtype), (1, 0))}
-        return Job(name, str(lengths), [lengths.x], idiom)
+        return Job(name, str(lengths), [lengths.x], {"torch": padded_cumsum})
     values = rng.choice(gcd.GCD_VALUES if name == "gcd" else gcd.LCM_VALUES)
     layout = rng.choice(["contiguous", *gcd.STRIDED[:5]])
     label = f"{dtype_name(values[0])} of {values[1]} and {values[2]} bits, {layout}"
@@ -88,7 +88,7 @@ def _draw_scan(
     if name == "linear_scan":
         tensors = [torch.rand_like(x), x]
         scans = {"associative_scan": scan_cases.associative_scan}
-        scans |= {"loop": scan_cases.loop_over_time} if x.size(dim) <= 1024 else {}
+        scans |= {"loop": loop_over_time} if x.size(dim) <= 1024 else {}
     else:
         tensors, scans = [x], {"torch": getattr(torch, name)}
     idioms = {peer: _idiom(name, scan, dim, **flags) for peer, scan in scans.items()}
@@ -131,7 +131,7 @@ def _idiom(
     lengths = [] if offsets is None else [b - a for a, b in itertools.pairwise(offsets.tolist())]
 
     def segment(*tensors: Tensor) -> Tensor:
-        y = scan_cases.values_of(scan(*(x.flip(dim) if reverse else x for x in tensors), dim))
+        y = values_of(scan(*(x.flip(dim) if reverse else x for x in tensors), dim))
         if exclusive:
             y = F.pad(y, (0, 0) * (-1 - dim) + (1, -1), value=identity)
         return y.flip(dim) if reverse else y

@@ -12,6 +12,7 @@ import torch._functorch.config
 from torch import Tensor
 
 from bench.harness import Call, dtype_name
+from torch_ext._idioms import values_of
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float64, torch.float16)
 SUM_DTYPES = (*FLOATS, torch.int64, torch.int32, torch.bool, torch.complex64)
@@ -68,10 +69,6 @@ def draw_cases(
                 yield draw_case(rng, layout, dtype, elements)
 
 
-def values_of(result: Any) -> Tensor:
-    return result[0] if isinstance(result, tuple) else result
-
-
 def numpy_peer(name: str, x: Tensor, dim: int) -> dict[str, Call]:
     """NumPy has no bfloat16, and no running extremum that gives indices."""
     function = {"cumsum": np.add, "cumprod": np.multiply, "logcumsumexp": np.logaddexp}.get(name)
@@ -84,14 +81,6 @@ def numpy_peer(name: str, x: Tensor, dim: int) -> dict[str, Call]:
             return function.accumulate(array, axis=dim)
 
     return {"numpy": (lambda: array.cumsum(dim)) if name == "cumsum" else scan}
-
-
-def loop_over_time(a: Tensor, b: Tensor, dim: int) -> Tensor:
-    h, steps = torch.zeros_like(b.select(dim, 0)), []
-    for gate, term in zip(a.unbind(dim), b.unbind(dim), strict=True):
-        h = torch.addcmul(term, gate, h)
-        steps.append(h)
-    return torch.stack(steps, dim)
 
 
 def associative_scan(a: Tensor, b: Tensor, dim: int) -> Tensor:

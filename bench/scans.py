@@ -18,9 +18,9 @@ from bench.scan_cases import (
     compiled,
     draw_case,
     draw_cases,
-    loop_over_time,
     numpy_peer,
 )
+from torch_ext._idioms import loop_over_time
 
 
 def run(settings: Settings) -> Iterator[Result]:

@@ -19,8 +19,9 @@ from torch import Tensor
 import torch_ext
 from bench.harness import Call, Result, Settings, race
 from bench.jobs import PUBLIC_OPS, SCAN_DTYPES, Function, Job, draw_job
-from bench.scan_cases import backward_of, compiled, numpy_peer, values_of, widened
+from bench.scan_cases import backward_of, compiled, numpy_peer, widened
 from torch_ext._extension import _C
+from torch_ext._idioms import values_of
 from torch_ext._timing import time_interleaved
 
 # How many calls each interface gets. "compiled" is torch_ext's functions under Inductor, and

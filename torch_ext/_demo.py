@@ -11,6 +11,7 @@ from torch import Tensor
 
 import torch_ext
 from torch_ext._extension import build_info
+from torch_ext._idioms import loop_over_time, padded_cumsum, values_of
 from torch_ext._machine import describe_machine
 from torch_ext._timing import time_interleaved
 
@@ -41,16 +42,9 @@ def _gcd_trials(device: str) -> Iterator[_Trial]:
         )
 
 
-def _loop_over_time(a: Tensor, b: Tensor) -> Tensor:
-    steps = [b[0]]
-    for gate, term in zip(a[1:], b[1:], strict=True):
-        steps.append(torch.addcmul(term, gate, steps[-1]))
-    return torch.stack(steps)
-
-
 def _scan_trials(device: str) -> Iterator[_Trial]:
     def trial(name: str, ours: Callable[..., Any], theirs: Callable[..., Any], x: Tensor) -> _Trial:
-        expected = _values(theirs(x.double() if x.is_floating_point() else x))
+        expected = values_of(theirs(x.double() if x.is_floating_point() else x))
         x = x.to(device)
         return _Trial(name, partial(ours, x), partial(theirs, x), expected.to(x.dtype))
 
@@ -74,19 +68,15 @@ def _scan_trials(device: str) -> Iterator[_Trial]:
     yield trial(
         "linear_scan, columns",
         lambda x: torch_ext.linear_scan(x, x, 0),
-        lambda x: _loop_over_time(x, x),
+        lambda x: loop_over_time(x, x, 0),
         torch.rand(_SIDE, _SIDE),
     )
     yield trial(
         "lengths_to_offsets",
         torch_ext.lengths_to_offsets,
-        lambda x: torch.nn.functional.pad(x.cumsum(0), (1, 0)).int(),
+        padded_cumsum,
         torch.randint(0, 100, (_SIDE**2,), dtype=torch.int32),
     )
-
-
-def _values(result: Any) -> Tensor:
-    return result[0] if isinstance(result, tuple) else result
 
 
 def _report(name: str, correct: bool, seconds: float, peer: str, peer_seconds: float) -> bool:
@@ -100,7 +90,7 @@ def _check_ops(device: str) -> Iterator[bool]:
     synchronize = torch.cuda.synchronize if device == "cuda" else lambda: None
     for family, trials in {"gcd": _gcd_trials, "scan": _scan_trials}.items():
         for trial in trials(device) if family in build_info.families else ():
-            got = _values(trial.ours()).cpu()
+            got = values_of(trial.ours()).cpu()
             tolerance = torch.finfo(got.dtype).eps if got.is_floating_point() else None
             if tolerance is None:
                 correct = torch.equal(got, trial.expected)

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "math/dtype.h"
+#include "ops/overlap.h"
 
 namespace torch_ext {
 
@@ -19,6 +20,11 @@ DType kernel_dtype(const char* op, at::ScalarType type);
 // Raises unless the tensor is an ordinary strided one.
 void check_strided(const char* op, const char* name, const at::Tensor& tensor);
 
+// As in torch, such a tensor may meet tensors on any device.
+inline bool is_host_scalar(const at::Tensor& tensor) {
+  return tensor.dim() == 0 && tensor.is_cpu();
+}
+
 void check_same_device(const char* op, const char* name, const at::Tensor& tensor,
                        const char* other_name, const at::Tensor& other);
 
@@ -28,11 +34,6 @@ bool is_plain_memory(const at::Tensor& tensor);
 
 // Resizes an empty `out`. Raises if it has another shape, or holds one element at two indices.
 void prepare_out(const char* op, const at::Tensor& out, c10::SymIntArrayRef shape);
-
-enum class Overlap { None, Same, Partial };
-
-// Same means element for element. Partial means that the two may share memory in another way.
-Overlap overlap_of(const at::Tensor& a, const at::Tensor& b);
 
 // Uninitialised; contiguous unless strides are given.
 at::Tensor new_output(c10::SymIntArrayRef shape, at::ScalarType type, c10::Device device,

@@ -14,7 +14,7 @@ from torch.jit._builtins import _register_builtin
 
 from torch_ext._extension import _C, build_info, left_out
 
-NUMBERS: tuple[type, ...] = (int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
+NUMBERS: Any = (int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
 # By a schema's type: its name in a message, and what torch may take for it besides tensors.
 _TYPES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "Tensor": ("a tensor", lambda value: False),

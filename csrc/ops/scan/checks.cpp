@@ -15,9 +15,6 @@ const char* tensor_name(const ScanCall& call, int index) {
   return call.kind == ScanKind::Recurrence ? kNames[index] : "x";
 }
 
-// As in torch, a CPU tensor with no dimensions goes with any device.
-bool is_number(const at::Tensor& tensor) { return tensor.dim() == 0 && tensor.is_cpu(); }
-
 c10::Device check_devices(const ScanCall& call) {
   const char* op = call.name();
   int lead = 0;
@@ -25,8 +22,8 @@ c10::Device check_devices(const ScanCall& call) {
     const at::Tensor& tensor = call.tensors[i];
     if (!tensor.defined()) continue;
     check_strided(op, tensor_name(call, i), tensor);
-    if (is_number(tensor)) continue;
-    if (is_number(call.tensors[lead])) lead = i;
+    if (is_host_scalar(tensor)) continue;
+    if (is_host_scalar(call.tensors[lead])) lead = i;
     check_same_device(op, tensor_name(call, i), tensor, tensor_name(call, lead),
                       call.tensors[lead]);
   }
