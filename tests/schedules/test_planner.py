@@ -56,6 +56,12 @@ def test_an_unknown_algorithm_lists_the_known(text):
         pick(Topology.even(1, 1, 2), Collective.ALL_REDUCE, text)
 
 
+@pytest.mark.parametrize("ranks", [2, 3, 8])
+def test_a_large_all_reduce_divides_the_work_and_reads_shared_tensors_in_place(ranks):
+    _, recipe = pick(Topology.even(1, 1, ranks), Collective.ALL_REDUCE, shared=True)[-1]
+    assert recipe.shared and not recipe.replicated
+
+
 @pytest.mark.parametrize("count", [4, 4096, 100_000])
 @pytest.mark.parametrize("shape", [(1, 1, 8), (1, 16, 1), (2, 4, 2)])
 def test_the_models_pick_is_near_the_simulators_best(shape, count):

@@ -47,6 +47,8 @@ class _Load(NamedTuple):
     moved: float
     kept: float
     moved_if_replicated: float
+    merged: float
+    """What it keeps if the phase is replicated."""
 
 
 class Estimate:
@@ -72,11 +74,8 @@ class Estimate:
         if replicated:
             level, last = phases.pop()
             # Narrow floats then cross at full width both ways, in place of 4 + 2 bytes.
-            phases = [
-                *phases,
-                *phases,
-                (level, last._replace(moved=last.moved_if_replicated * 4 / 3)),
-            ]
+            last = last._replace(moved=last.moved_if_replicated * 4 / 3, kept=last.merged)
+            phases = [*phases, *phases, (level, last)]
         elif collective is Collective.ALL_REDUCE:
             phases *= 2
 
@@ -120,4 +119,5 @@ def _load(merges: Sequence[Merge], size: int, member: int) -> _Load:
         moved=max(arrivals(kept), sum(len(merge.parts) for merge in given)) / size,
         kept=sum(len(merge.parts) for merge in kept) / size,
         moved_if_replicated=arrivals(merges) / size,
+        merged=sum(len(merge.parts) for merge in merges) / size,
     )
