@@ -59,10 +59,6 @@ const Vocabulary kVocabulary{
     [](uint8_t code) -> std::string { return op_name(code); },
     [](uint8_t code) { return dtype_name(static_cast<at::ScalarType>(code)); }};
 
-Kernels cpu_kernels() {
-  return {TORCH_EXT_FOR_CURRENT_ISA(reduce_sources), TORCH_EXT_FOR_CURRENT_ISA(copy_together)};
-}
-
 at::Tensor shared_tensor(SharedHeap& heap, int64_t count, at::ScalarType type) {
   const int64_t element_bytes = c10::elementSize(type);
   TORCH_CHECK_VALUE(count >= 0 && count <= INT64_MAX / element_bytes, "empty: cannot have ", count,

@@ -16,9 +16,6 @@ struct Op {
 
 extern const Vocabulary kVocabulary;
 
-// The kernels for this processor.
-Kernels cpu_kernels();
-
 // A flat tensor that the host's other ranks can read in place.
 at::Tensor shared_tensor(SharedHeap& heap, int64_t count, at::ScalarType type);
 

@@ -85,7 +85,7 @@ BackendPointer create_backend(int rank, Hosts hosts, std::vector<int> global_ran
   return make_backend(
       {std::move(members), std::move(repertoire), std::move(memory), heap_file,
        gloo_network(std::move(gloo)), ring ? gloo_network(std::move(*ring)) : nullptr,
-       cpu_kernels(), kVocabulary, &interrupted},
+       TORCH_EXT_FOR_CURRENT_ISA(run_batch), kVocabulary, &interrupted},
       timeout);
 }
 
@@ -97,7 +97,8 @@ class ThreadGroup {
     for (size_t rank = 0; rank < choices.size(); ++rank) {
       repertoires.push_back(read_repertoire(choices[rank], rank));
     }
-    ranks_ = connect_threads(hosts, std::move(repertoires), cpu_kernels(), kVocabulary);
+    ranks_ = connect_threads(hosts, std::move(repertoires), TORCH_EXT_FOR_CURRENT_ISA(run_batch),
+                             kVocabulary);
   }
 
   at::Tensor empty(int rank, int64_t count, const at::Tensor& model) {

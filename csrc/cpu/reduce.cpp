@@ -25,10 +25,10 @@ void launch(const ReducePlan& plan, c10::Device) {
       sources[rank] = {input + (rank * plan.rank_stride + first) * bytes, false};
     }
     const ReduceOperand target{static_cast<char*>(plan.output) + first * bytes, false};
+    const int64_t count = std::min(share, plan.count - first);
+    const Merge merge{&plan.reduction, target, sources.data(), plan.ranks, count, false};
     const KeepingSubnormals exact;
-    TORCH_EXT_FOR_CURRENT_ISA(reduce_sources)
-    (plan.reduction, target, sources.data(), plan.ranks, std::min(share, plan.count - first),
-     false);
+    TORCH_EXT_FOR_CURRENT_ISA(run_batch)(&merge, nullptr, 0);
   });
 }
 

@@ -1,4 +1,4 @@
-// The CPU kernels that move and reduce ranks' data, for the op reduce_ranks and for the backend.
+// The CPU kernel that moves and reduces ranks' data, for the op reduce_ranks and for the backend.
 #pragma once
 
 #include <cstddef>
@@ -16,21 +16,27 @@ struct ReduceOperand {
 
 // Combines the sources in the fixed tree, and finishes the result unless the target is partial.
 // The target may be one of the sources. `stream` writes it past the caches.
-using ReduceKernel = void(const reduce::Reduction& reduction, ReduceOperand target,
-                          const ReduceOperand* sources, int64_t source_count, int64_t count,
-                          bool stream);
+struct Merge {
+  const reduce::Reduction* reduction;
+  ReduceOperand target;
+  const ReduceOperand* sources;
+  int64_t source_count, count;
+  bool stream;
+};
 
 struct Move {
   char* target;
   const char* source;
   size_t bytes;
   bool stream;
+  size_t done = 0;
 };
 
-// Copies side by side, so that one move's stores overlap another's loads. No target may overlap
-// another target, or a source. It uses up the moves.
-using CopyKernel = void(Move* moves, int count);
+// Runs a merge, unless it is null, and some moves side by side, so that the stores of one overlap
+// the loads of another. A move may read the merge's target from its start. Otherwise, none of them
+// may touch what another writes.
+using BatchKernel = void(const Merge* merge, Move* moves, int move_count);
 
-TORCH_EXT_DECLARE_PER_ISA(ReduceKernel reduce_sources; CopyKernel copy_together)
+TORCH_EXT_DECLARE_PER_ISA(BatchKernel run_batch)
 
 }  // namespace torch_ext::cpu

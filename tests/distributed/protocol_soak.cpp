@@ -51,19 +51,19 @@ Repertoire read_repertoire() {
   return repertoire;
 }
 
-void sum(const reduce::Reduction&, cpu::ReduceOperand target, const cpu::ReduceOperand* sources,
-         int64_t source_count, int64_t count, bool) {
-  for (int64_t i = 0; i < count; ++i) {
+void sum(const cpu::Merge& merge) {
+  for (int64_t i = 0; i < merge.count; ++i) {
     uint32_t total = 0;
-    for (int64_t s = 0; s < source_count; ++s) {
-      total += reinterpret_cast<const uint32_t*>(sources[s].data)[i];
+    for (int64_t s = 0; s < merge.source_count; ++s) {
+      total += reinterpret_cast<const uint32_t*>(merge.sources[s].data)[i];
     }
-    reinterpret_cast<uint32_t*>(target.data)[i] = total;
+    reinterpret_cast<uint32_t*>(merge.target.data)[i] = total;
   }
 }
 
-// Last first, because the real kernel keeps no order either.
-void copy(cpu::Move* moves, int count) {
+// The last move first, because the real kernel keeps no order among them either.
+void run_batch(const cpu::Merge* merge, cpu::Move* moves, int count) {
+  if (merge) sum(*merge);
   while (count-- > 0) std::memcpy(moves[count].target, moves[count].source, moves[count].bytes);
 }
 
@@ -169,7 +169,7 @@ int main() {
   const auto spell = [](uint8_t code) { return std::to_string(code); };
   for (int life = 0; life < lives; ++life) {
     std::vector<std::jthread> ranks;
-    for (auto& communicator : connect_threads(hosts, repertoires, {sum, copy}, {spell, spell})) {
+    for (auto& communicator : connect_threads(hosts, repertoires, run_batch, {spell, spell})) {
       ranks.emplace_back(live, std::move(communicator), life, collectives);
     }
   }

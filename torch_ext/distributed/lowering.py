@@ -15,6 +15,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -74,7 +75,6 @@ class Lowering:
         self._rank = rank
         self._collective = collective
         self._shared = shared
-        self._only_gathers = collective is Collective.ALL_GATHER and len(phases) == 1
         self._order = block_order(topology)
         self._own_slots = range(topology.size)
         self._receives: list[Step] = []
@@ -114,6 +114,8 @@ class Lowering:
         elif not phases:
             # A lone rank still has PREMUL_SUM's factor to apply.
             body.append(Reduce((rank,), _place(Buffer.OUTPUT), (_place(Buffer.INPUT),)))
+        if len(phases) == 1 and not has_network and not shared:
+            body = _pipelined(body)
         self.steps = (*self._receives, *body)
 
     def _reduce(
@@ -218,7 +220,7 @@ class Lowering:
             for peer in merge.ranks:
                 if peer != self._rank:
                     given[peer] += merge.positions
-        # An all-gather's first phase hands out INPUT, and lets its peers start before copying it.
+        # An all-gather's first phase hands out INPUT, and copies it to OUTPUT while it is in cache.
         own_copy = [self._keep_own_block(lag)] if tag == 0 else []
         source = _INPUT if tag == 0 else _OUTPUT
         if not phase.merges:
@@ -243,19 +245,14 @@ class Lowering:
             self._published |= fresh
             steps += self._copy(sorted(fresh), _Where(Buffer.STAGE, self._own_slots), source, lag)
             source = _Where(Buffer.STAGE, self._own_slots)
-        # With no other phase, a round is read while the next is staged: the executor makes
-        # consecutive copies side by side, and a core is faster at that than at each in turn.
-        overlaps = self._only_gathers and not in_place
         reads: list[Step] = []
         for peer, positions in expected.items():
             there = _Where(source.buffer, source.slots, peer)
-            reads += self._copy(sorted(positions), _OUTPUT, there, lag + overlaps)
+            reads += self._copy(sorted(positions), _OUTPUT, there, lag)
         if in_place and tag == 0:
             return [*steps, *own_copy, *reads]
-        wait = self._wait({*given, *expected}, tag, lag + overlaps)
-        if overlaps:
-            return [wait, *steps, self._keep_own_block(lag + 1), *reads, Signal(tag, lag)]
-        return [*steps, Signal(tag, lag), *own_copy, wait, *reads]
+        wait = self._wait({*given, *expected}, tag, lag)
+        return [*steps, *own_copy, Signal(tag, lag), wait, *reads]
 
     def _keep_own_block(self, lag: int) -> Copy:
         return Copy((self._rank,), _place(Buffer.OUTPUT), _place(Buffer.INPUT), lag)
@@ -343,6 +340,22 @@ class Lowering:
 
     def _blocks(self, positions: Iterable[int]) -> tuple[int, ...]:
         return tuple(map(self._order.__getitem__, positions))
+
+
+def _pipelined(steps: Sequence[Step]) -> list[Step]:
+    """Puts off what follows each Signal by one turn, so that ranks meet once a turn.
+
+    Between meetings, all the copies and the Reduce then run side by side, and a core is faster at
+    that than at each in turn. The executor starts such a batch with its Reduce, so the stages come
+    in the order middle, last, first.
+    """
+    stages: list[list[Step]] = [[]]
+    for step in steps:
+        stages[-1].append(replace(step, lag=len(stages) - 1))
+        if isinstance(step, Signal):
+            stages.append([])
+    rotated = [step for stage in (*stages[1:], stages[0]) for step in stage]
+    return sorted(rotated, key=lambda step: isinstance(step, Signal) - isinstance(step, Wait))
 
 
 def _joined(merges: Sequence[RankMerge]) -> list[RankMerge]:

@@ -158,9 +158,9 @@ def _chunk_bytes(topology: Topology, recipe: Recipe) -> int:
     if recipe.shared or topology.size == 1:
         return 1 << 20
     if recipe.collective is Collective.ALL_GATHER:
-        return 64 << 10 if topology.size == 2 else 256 << 10
+        return 256 << 10
     # What a rank stages in one round should still be in its cache when it is read.
-    return min(max((512 << 10) >> (topology.size - 1).bit_length(), 16 << 10), 256 << 10)
+    return min(max((1 << 20) >> (topology.size - 1).bit_length(), 16 << 10), 128 << 10)
 
 
 def _needs(schedule: Schedule) -> Needs:

@@ -40,7 +40,7 @@ Communicator::Communicator(Parts parts)
              std::move(parts.ring), parts.interrupted),
       heap_(std::make_shared<SharedHeap>(parts.heap_file, parts.members.seats(),
                                          parts.members.seat())),
-      executor_(peers_, *heap_, parts.kernels) {}
+      executor_(peers_, *heap_, parts.kernel) {}
 
 Communicator::~Communicator() { heap_->retire(); }
 

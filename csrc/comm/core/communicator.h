@@ -20,7 +20,7 @@ class Communicator {
     std::shared_ptr<const HostMemory> memory;  // With the staging that the repertoire asks for.
     int heap_file;                             // It stays the caller's to close.
     std::unique_ptr<Network> network, ring;
-    Kernels kernels;
+    cpu::BatchKernel* kernel;
     Vocabulary vocabulary;
     InterruptCheck interrupted;
   };

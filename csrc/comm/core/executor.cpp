@@ -1,11 +1,8 @@
 #include "comm/core/executor.h"
 
 #include <algorithm>
-#include <span>
 
 #include "comm/core/agreement.h"
-
-#include "cpu/reduce_subnormals.h"
 
 namespace torch_ext::comm {
 namespace {
@@ -17,11 +14,26 @@ constexpr int64_t kStreamFromBytes = 24 << 20;
 // Shorter chunks are bound by latency, which streaming adds to.
 constexpr int64_t kTrialFromBytes = 8 << 10;
 
+// Rounds that are timed as one. A pipeline's first turn does less than the others, and its last
+// round ends some turns later, so single turns cannot be compared.
+constexpr int64_t kStretch = 4;
+
 // A strided tensor passes through private memory, this much at a time.
 constexpr int64_t kSpareBytes = 256 << 10;
 
 // Sending this much padding between two chunks is cheaper than sending two messages.
 constexpr int64_t kMostPadding = 1024;
+
+bool copies_input(const Step& step) {
+  return step.action == Action::Copy && step.sources[0].buffer == Buffer::Input;
+}
+
+// Whether a step may run before the ranks have agreed. It may overtake a copy from the input to the
+// output, which changes nothing that it reads, and which no peer can see.
+bool is_early(const Step& step) {
+  return step.lag == 0 &&
+         (step.action == Action::Signal || (copies_input(step) && step.target.staged()));
+}
 
 }  // namespace
 
@@ -38,13 +50,14 @@ void Executor::begin(const Call& call, const Schedule& schedule, const Request& 
   steps_begun_ = 0;
   if (!is_short || schedule.shared) return;
   for (const Step& step : schedule.steps) {
-    const bool stages = step.action == Action::Copy && step.target.staged() &&
-                        step.sources[0].buffer == Buffer::Input;
-    if (step.lag == 0 && !stages && step.action != Action::Signal) break;
-    if (step.lag == 0) run_step(step, 0);
+    if (is_early(step)) {
+      run_step(step, 0);
+    } else if (step.lag == 0 && !copies_input(step)) {
+      break;
+    }
     ++steps_begun_;
   }
-  make_moves();
+  batch_.flush();
 }
 
 void Executor::finish() {
@@ -53,7 +66,9 @@ void Executor::finish() {
   for (const Step& step : schedule.steps) greatest_lag = std::max(greatest_lag, step.lag);
   try {
     if (schedule.shared) find_shared_tensors();
-    for (int64_t turn = 0; turn < rounds_ + greatest_lag; ++turn) run_turn(turn);
+    int64_t turn = 0;
+    for (; turn + 2 * kStretch <= rounds_; turn += kStretch) run_turns(turn, turn + kStretch);
+    run_turns(turn, rounds_ + greatest_lag);
     if (!unfinished_.empty()) peers_.fail("the schedule leaves a transfer unfinished");
   } catch (...) {
     unfinished_.clear();
@@ -112,26 +127,30 @@ void Executor::release_shared_tensors() {
   peers_.check(call_);
 }
 
-void Executor::run_turn(int64_t turn) {
+void Executor::run_turns(int64_t first, int64_t end) {
   StoreTrial& trial = trials_[static_cast<int>(schedule_->collective)][schedule_->shared];
-  const int64_t bytes =
-      std::min(chunk_length_, longest_block_ - turn * chunk_length_) * request_->element_bytes;
+  const int64_t length = std::min(end * chunk_length_, longest_block_) - first * chunk_length_;
+  const int64_t bytes = length * request_->element_bytes;
   // Across hosts, the network sets the pace and reads the staging from this very core.
   const bool on_trial = bytes >= kTrialFromBytes && peers_.members().hosts().size() == 1;
   const bool timing = on_trial && trial.timing();
   stream_to_peers_ = on_trial && trial.stream();
 
   const auto start = timing ? Clock::now() : Clock::time_point();
-  for (const Step& step : std::span(schedule_->steps).subspan(turn == 0 ? steps_begun_ : 0)) {
-    const int64_t round = turn - step.lag;
-    if (round >= 0 && round < rounds_) run_step(step, round);
+  for (int64_t turn = first; turn < end; ++turn) {
+    for (size_t index = 0; index < schedule_->steps.size(); ++index) {
+      const Step& step = schedule_->steps[index];
+      if (turn == 0 && index < steps_begun_ && is_early(step)) continue;
+      const int64_t round = turn - step.lag;
+      if (round >= 0 && round < rounds_) run_step(step, round);
+    }
+    batch_.flush();
   }
-  make_moves();
-  if (on_trial) trial.end_round(timing ? 1.0 * (Clock::now() - start).count() / bytes : 0);
+  if (on_trial) trial.end_stretch(timing ? 1.0 * (Clock::now() - start).count() / bytes : 0);
 }
 
 void Executor::run_step(const Step& step, int64_t round) {
-  if (step.action != Action::Copy) make_moves();
+  if (step.action != Action::Copy && step.action != Action::Reduce) batch_.flush();
   switch (step.action) {
     case Action::Copy:
     case Action::Reduce:
@@ -169,12 +188,12 @@ void Executor::copy(const Step& step, const Chunk& chunk) {
   if (!from && !to) {
     char *into = address(target, chunk), *out_of = address(source, chunk);
     const size_t size = chunk.length * bytes;
-    if (into != out_of) put_off({into, out_of, size, streams(target)});
+    if (into != out_of) batch_.add(cpu::Move{into, out_of, size, streams(target)});
     return;
   }
   // The root of a broadcast gathers its tensor into itself.
   if (from && to && from->layout == to->layout && from->first == to->first) return;
-  make_moves();
+  batch_.flush();
   char* packed = !to ? address(target, chunk) : !from ? address(source, chunk) : spare_chunk(0);
   const int64_t piece = from && to ? kSpareBytes / bytes : chunk.length;
   for (int64_t done = 0; done < chunk.length; done += piece) {
@@ -184,28 +203,7 @@ void Executor::copy(const Step& step, const Chunk& chunk) {
   }
 }
 
-void Executor::put_off(const cpu::Move& move) {
-  constexpr size_t kMostMoves = 3;
-  for (const cpu::Move& earlier : moves_) {
-    const auto overlap = [&](const char* old, const char* fresh) {
-      return old < fresh + move.bytes && fresh < old + earlier.bytes;
-    };
-    if (moves_.size() == kMostMoves || overlap(earlier.target, move.target) ||
-        overlap(earlier.target, move.source) || overlap(earlier.source, move.target)) {
-      make_moves();
-      break;
-    }
-  }
-  moves_.push_back(move);
-}
-
-void Executor::make_moves() {
-  if (!moves_.empty()) kernels_.copy(moves_.data(), moves_.size());
-  moves_.clear();
-}
-
 void Executor::reduce(const Step& step, const Chunk& whole) {
-  const cpu::KeepingSubnormals exact;
   const int bytes = request_->element_bytes;
   const Block* to = strided_block(step.target, whole);
   bool strided = to != nullptr;
@@ -214,6 +212,7 @@ void Executor::reduce(const Step& step, const Chunk& whole) {
   const int64_t piece = strided ? kSpareBytes / bytes : whole.length;
   for (int64_t done = 0; done < whole.length; done += piece) {
     const int64_t start = whole.start + done, length = std::min(piece, whole.length - done);
+    if (strided) batch_.flush();
     size_t spares = 0;
     const auto operand = [&](const Place& place) -> cpu::ReduceOperand {
       if (strided && strided_block(place, whole)) return {spare_chunk(spares++), false};
@@ -227,8 +226,9 @@ void Executor::reduce(const Step& step, const Chunk& whole) {
       if (from) from->read(start, length, bytes, operands_.back().data);
     }
     const cpu::ReduceOperand target = operand(step.target);
-    kernels_.reduce(request_->reduction, target, operands_.data(), operands_.size(),
-                    length * reals_per_element_, !to && streams(step.target));
+    batch_.add(cpu::Merge{&request_->reduction, target, operands_.data(), std::ssize(operands_),
+                          length * reals_per_element_, !to && streams(step.target)});
+    if (to) batch_.flush();
     if (to) to->write(start, length, bytes, target.data);
   }
 }

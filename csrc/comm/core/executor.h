@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "comm/core/batch.h"
 #include "comm/core/peers.h"
 #include "comm/core/request.h"
 #include "comm/core/shared_heap.h"
@@ -12,8 +13,8 @@ namespace torch_ext::comm {
 
 class Executor {
  public:
-  Executor(Peers& peers, SharedHeap& heap, Kernels kernels)
-      : peers_(peers), heap_(heap), kernels_(kernels), rank_(peers.members().rank()) {}
+  Executor(Peers& peers, SharedHeap& heap, cpu::BatchKernel* kernel)
+      : peers_(peers), heap_(heap), rank_(peers.members().rank()), batch_(kernel) {}
 
   // May come before the ranks have agreed, so that a short collective's data travels beside its
   // header: it runs the first steps, as far as they only stage the input and say so.
@@ -39,11 +40,9 @@ class Executor {
   void lay_out();
   void find_shared_tensors();
   void release_shared_tensors();
-  void run_turn(int64_t turn);
+  void run_turns(int64_t first, int64_t end);
   void run_step(const Step& step, int64_t round);
   void copy(const Step& step, const Chunk& chunk);
-  void put_off(const cpu::Move& move);
-  void make_moves();
   void reduce(const Step& step, const Chunk& chunk);
   void start_transfer(const Step& step, int64_t round);
   void finish_transfers(int tag, int64_t round);
@@ -57,8 +56,8 @@ class Executor {
 
   Peers& peers_;
   SharedHeap& heap_;
-  const Kernels kernels_;
   const int rank_;
+  Batch batch_;
 
   // Signals count rounds over the group's whole life, so they never need resetting.
   uint64_t rounds_before_ = 0;
@@ -77,7 +76,6 @@ class Executor {
   std::vector<const char*> shared_tensors_;  // By seat.
   std::vector<int64_t> block_starts_;
   std::vector<Unfinished> unfinished_;
-  std::vector<cpu::Move> moves_;  // Consecutive copies, put off to be made together.
   std::vector<cpu::ReduceOperand> operands_;
   std::vector<std::vector<char>> spare_chunks_;  // Contiguous stand-ins for strided chunks.
 };

@@ -6,7 +6,7 @@
 #include "comm/core/block.h"
 #include "comm/core/header.h"
 #include "comm/core/schedule.h"
-#include "cpu/reduce.h"
+#include "math/reduce.h"
 
 namespace torch_ext::comm {
 
@@ -33,11 +33,6 @@ struct Request {
       header.split = mix(header.split, count_of(block));
     }
   }
-};
-
-struct Kernels {
-  cpu::ReduceKernel* reduce;
-  cpu::CopyKernel* copy;
 };
 
 }  // namespace torch_ext::comm

@@ -21,7 +21,7 @@ std::unique_ptr<SharedFile> new_file() {
 
 std::vector<std::unique_ptr<Communicator>> connect_threads(
     const std::vector<std::vector<int>>& hosts, std::vector<Repertoire> repertoires,
-    Kernels kernels, Vocabulary vocabulary) {
+    cpu::BatchKernel* kernel, Vocabulary vocabulary) {
   int64_t staging_bytes = 0;
   for (const Repertoire& repertoire : repertoires) {
     staging_bytes = std::max(staging_bytes, repertoire.staging_bytes());
@@ -44,7 +44,7 @@ std::vector<std::unique_ptr<Communicator>> connect_threads(
     const bool on_ring = hosts.size() > 1 && members.seat() == 0;
     communicators.push_back(std::make_unique<Communicator>(Communicator::Parts{
         members, std::move(repertoires[rank]), memories[host], heaps[host]->descriptor(),
-        std::move(network[rank]), on_ring ? std::move(ring[host]) : nullptr, kernels, vocabulary,
+        std::move(network[rank]), on_ring ? std::move(ring[host]) : nullptr, kernel, vocabulary,
         [] { return false; }}));
   }
   return communicators;

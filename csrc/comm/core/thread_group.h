@@ -9,6 +9,6 @@ namespace torch_ext::comm {
 // one address, or ThreadSanitizer would not know that they share it.
 std::vector<std::unique_ptr<Communicator>> connect_threads(
     const std::vector<std::vector<int>>& hosts, std::vector<Repertoire> repertoires,
-    Kernels kernels, Vocabulary vocabulary);
+    cpu::BatchKernel* kernel, Vocabulary vocabulary);
 
 }  // namespace torch_ext::comm

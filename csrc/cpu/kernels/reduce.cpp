@@ -47,6 +47,11 @@ V wide_type(V (*widen)(Stored));
 template <typename Format>
 using WideOf = decltype(wide_type(&Format::widen));
 
+constexpr size_t kLineBytes = 64;
+
+// The tree is walked this many bytes of accumulators at a time.
+constexpr int kTileBytes = 1024;
+
 // Registers per trip of the inner loop, over which its branches are spread.
 constexpr int kUnroll = 4;
 constexpr int kPackBytes = kUnroll * kVectorBytes;
@@ -69,6 +74,11 @@ void combine_packs(const Reduction& reduction, ReduceOperand target, ReduceOpera
       TORCH_EXT_UNROLL
       for (int k = 0; k < kUnroll; ++k) values[k] = load<V>(source.data + (at + k) * sizeof(V));
       return;
+    }
+    // With many sources, each read a tile at a time, the processor's own prefetcher falls behind.
+    TORCH_EXT_UNROLL
+    for (size_t line = 0; line < kUnroll * sizeof(Stored); line += kLineBytes) {
+      __builtin_prefetch(source.data + at * sizeof(Stored) + kTileBytes + line);
     }
     TORCH_EXT_UNROLL
     for (int k = 0; k < kUnroll; ++k) {
@@ -147,8 +157,6 @@ static_assert(std::size(kForElement) == static_cast<int>(DType::Float64) + 1);
 // Walks the tree over one tile at a time, so that inner nodes stay in the first-level cache.
 class Tree {
  public:
-  static constexpr int kTileBytes = 2048;
-
   explicit Tree(const Reduction& reduction)
       : reduction_(reduction),
         combine_packs_(kForElement[static_cast<int>(reduction.element)](reduction.op)),
@@ -204,48 +212,59 @@ class Tree {
   const int element_bytes_, partial_bytes_;
 };
 
-constexpr size_t kLineBytes = 64;
+constexpr size_t kStrideBytes = kVectorBytes >= 32 ? 512 : 256;
 
-TORCH_EXT_INLINE void advance(Move& move, size_t bytes) {
-  move = {move.target + bytes, move.source + bytes, move.bytes - bytes, move.stream};
+size_t bytes_to_next_line(const char* address) {
+  return -reinterpret_cast<uintptr_t>(address) % kLineBytes;
 }
 
-void copy_plainly(Move& move, size_t bytes) {
-  if (bytes > 0) std::memcpy(move.target, move.source, bytes);
-  advance(move, bytes);
-}
-
-void align_target(Move& move) {
-  const size_t head = -reinterpret_cast<uintptr_t>(move.target) % kLineBytes;
-  copy_plainly(move, head < move.bytes ? head : move.bytes);
+void copy_plainly(Move& move, size_t end) {
+  if (end <= move.done) return;
+  std::memcpy(move.target + move.done, move.source + move.done, end - move.done);
+  move.done = end;
 }
 
 // To an aligned target. Streaming stores are ordered only by end_streaming. All loads come first:
 // one that follows a store to the same offset in another page is held up until that store is done.
-template <size_t kBytes>
-TORCH_EXT_INLINE void copy_lines(Move& move) {
+template <size_t kBytes, bool kStream>
+TORCH_EXT_INLINE void copy_lines(char* target, const char* source) {
   constexpr int kRegisters = kBytes / kVectorBytes;
-  const Move own = move;
   Floats values[kRegisters];
   TORCH_EXT_UNROLL
-  for (int k = 0; k < kRegisters; ++k) values[k] = load<Floats>(own.source + k * kVectorBytes);
+  for (int k = 0; k < kRegisters; ++k) values[k] = load<Floats>(source + k * kVectorBytes);
   TORCH_EXT_UNROLL
-  for (int k = 0; k < kRegisters; ++k) {
-    char* target = own.target + k * kVectorBytes;
+  for (int k = 0; k < kRegisters; ++k, target += kVectorBytes) {
 #if defined(__x86_64__)
-    if (own.stream) {
+    if constexpr (kStream) {
       TORCH_EXT_X86(stream_ps)(reinterpret_cast<float*>(target), values[k]);
       continue;
     }
 #endif
     store(target, values[k]);
   }
-  advance(move, kBytes);
 }
 
-void stream_bytes(Move move) {
-  align_target(move);
-  while (move.bytes >= kLineBytes) copy_lines<kLineBytes>(move);
+// Copies up to the target's first line, and then as many steps of kBytes as fit before `end`.
+template <size_t kBytes>
+TORCH_EXT_INLINE void advance(Move& move, size_t end) {
+  if (end > move.bytes) end = move.bytes;
+  if (end < move.done + kBytes) return;
+  if (move.done == 0) copy_plainly(move, bytes_to_next_line(move.target));
+  const auto [target, source, bytes, stream, start] = move;
+  size_t done = start;
+  for (; done + kBytes <= end; done += kBytes) {
+    stream ? copy_lines<kBytes, true>(target + done, source + done)
+           : copy_lines<kBytes, false>(target + done, source + done);
+  }
+  move.done = done;
+}
+
+void advance_all(Move* moves, int count, size_t end) {
+  for (int i = 0; i < count; ++i) advance<kStrideBytes>(moves[i], end);
+}
+
+void finish(Move move) {
+  if (move.stream) advance<kLineBytes>(move, move.bytes);
   copy_plainly(move, move.bytes);
 }
 
@@ -255,38 +274,42 @@ void end_streaming() {
 #endif
 }
 
-}  // namespace
-
-void reduce_sources(const Reduction& reduction, ReduceOperand target, const ReduceOperand* sources,
-                    int64_t source_count, int64_t count, bool stream) {
-  const Tree tree(reduction);
-  if (source_count <= 2 && !stream) return tree.node(target, sources, source_count, 0, count);
-  alignas(64) char tile[Tree::kTileBytes];
-  for (int64_t first = 0; first < count; first += tree.tile_length()) {
-    const int64_t length = count - first < tree.tile_length() ? count - first : tree.tile_length();
+// The moves follow the merge tile by tile, and never get ahead of it.
+void run_merge(const Merge& merge, Move* moves, int move_count) {
+  const auto [reduction, target, sources, source_count, count, stream] = merge;
+  const Tree tree(*reduction);
+  if (source_count <= 2 && !stream && move_count == 0) {
+    return tree.node(target, sources, source_count, 0, count);
+  }
+  alignas(64) char tile[kTileBytes];
+  // A short first tile lets the others be streamed as whole lines.
+  int64_t length = stream ? bytes_to_next_line(target.data) / tree.bytes(target, 1) : 0;
+  for (int64_t first = 0; first < count; first += length) {
+    if (first > 0 || length == 0) length = tree.tile_length();
+    if (length > count - first) length = count - first;
     const ReduceOperand part = tree.advance(target, first);
     tree.node({stream ? tile : part.data, part.partial}, sources, source_count, first, length);
-    if (stream)
-      stream_bytes({part.data, tile, static_cast<size_t>(tree.bytes(part, length)), true});
+    if (stream) finish({part.data, tile, static_cast<size_t>(tree.bytes(part, length)), true});
+    advance_all(moves, move_count, tree.bytes(target, first + length));
   }
-  if (stream) end_streaming();
 }
 
-void copy_together(Move* moves, int count) {
-  constexpr size_t kStride = kVectorBytes >= 32 ? 512 : 256;
-  bool streams = false;
-  for (int i = 0; i < count; ++i) streams |= moves[i].stream;
-  // Within the caches, nothing beats the C library.
-  for (int i = 0; streams && i < count; ++i) align_target(moves[i]);
-  for (bool more = streams; more;) {
-    more = false;
-    for (int i = 0; i < count; ++i) {
-      if (moves[i].bytes < kStride) continue;
-      copy_lines<kStride>(moves[i]);
-      more = true;
-    }
+}  // namespace
+
+void run_batch(const Merge* merge, Move* moves, int move_count) {
+  bool streams = merge && merge->stream;
+  size_t longest = 0;
+  for (int i = 0; i < move_count; ++i) {
+    streams |= moves[i].stream;
+    if (moves[i].bytes > longest) longest = moves[i].bytes;
   }
-  for (int i = 0; i < count; ++i) copy_plainly(moves[i], moves[i].bytes);
+  if (merge) {
+    run_merge(*merge, moves, move_count);
+  } else if (streams) {
+    // Within the caches, nothing beats the C library.
+    for (size_t end = 0; end < longest;) advance_all(moves, move_count, end += kStrideBytes);
+  }
+  for (int i = 0; i < move_count; ++i) finish(moves[i]);
   if (streams) end_streaming();
 }
 
