@@ -1,8 +1,7 @@
 """Collectives between two hosts of two ranks over 1 Gbit/s, beside Gloo and the simulator."""
 
-import statistics
-import time
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,6 +9,8 @@ import torch
 import torch.distributed as dist
 
 from bench import two_hosts
+from bench.collectives.cases import MIB, Case, Prepared, assert_agree, prepare
+from bench.collectives.clock import time_repeats, time_together
 from bench.harness import Result, Settings
 from torch_ext.distributed.cost import GIGABIT, Machine
 from torch_ext.distributed.planner import build, recipe_for
@@ -21,27 +22,7 @@ from torch_ext.distributed.verifier import verify
 
 TOPOLOGY = Topology.even(1, 2, two_hosts.RANKS_PER_HOST)
 BATCH_SECONDS = 0.05
-
-# Torch 2.13 renamed these two.
-reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-
-
-class Case(NamedTuple):
-    collective: Collective
-    count: int
-    """Elements of float32 in each rank's block."""
-
-    @property
-    def size(self) -> int:
-        return 4 * self.count * TOPOLOGY.size
-
-    @property
-    def group(self) -> str:
-        name = self.collective.name.lower().replace("_", "-")
-        if self.collective is Collective.REDUCE_SCATTER:
-            name += ", 1 MiB and up" if self.size >= 1 << 20 else ", under 1 MiB"
-        return f"two hosts at 1 Gbit/s: {name}"
+COLLECTIVES = {each.name.lower().replace("_", "-"): each for each in Collective}
 
 
 class Measurement(NamedTuple):
@@ -57,8 +38,9 @@ def run(settings: Settings) -> Iterator[Result]:
     if not settings.quick:
         sizes += [16 << 10, 128 << 10, 16 << 20]
         sizes += [rng.randrange(200 << 10, 1 << 20), rng.randrange(1 << 20, 8 << 20)]
-    cases = [Case(c, size // 4 // TOPOLOGY.size) for c in Collective for size in sorted(sizes)]
-    cases = [case for case in cases if settings.wants(case.group)]
+    sizes = [size - size % (4 * TOPOLOGY.size) for size in sorted(sizes)]
+    cases = [Case(collective, size) for collective in COLLECTIVES for size in sizes]
+    cases = [case for case in cases if settings.wants(_group(case))]
     if not cases:
         return
     if reason := two_hosts.why_unavailable():
@@ -67,71 +49,45 @@ def run(settings: Settings) -> Iterator[Result]:
 
     measurements = two_hosts.run_on_two_hosts(_measure_all, cases, timeout=600)[0]
     for case, measured in zip(cases, measurements, strict=True):
-        message = Message(case.count, 4, 4)
-        bound = lower_bound(TOPOLOGY, case.collective, message)[Level.POD]
+        message = Message(case.size // 4 // TOPOLOGY.size, 4, 4)
+        bound = lower_bound(TOPOLOGY, COLLECTIVES[case.collective], message)[Level.POD]
         predicted = _predict(case, message)
         note = (
             f"link bytes {measured.link_bytes / bound:.3f}x the lower bound "
             f"({measured.payload_bytes / bound:.3f}x without frame headers), "
             f"simulator {predicted * 1e6:.0f} us ({predicted / measured.ours - 1:+.0%})"
         )
-        name = f"float32, {case.size / 1024:.0f} KiB"
-        yield Result(case.group, name, measured.ours, {"Gloo": measured.gloo}, note=note)
+        yield Result(_group(case), str(case), measured.ours, {"Gloo": measured.gloo}, note=note)
 
 
 def _predict(case: Case, message: Message) -> float:
     """What `python -m torch_ext simulate --bandwidth 1` prints."""
     machine = Machine()
     machine = replace(machine, pod=replace(machine.pod, bandwidth=two_hosts.GIGABITS * GIGABIT))
-    programs = verify(TOPOLOGY, build(TOPOLOGY, recipe_for(TOPOLOGY, case.collective, case.size)))
+    recipe = recipe_for(TOPOLOGY, COLLECTIVES[case.collective], case.size)
+    programs = verify(TOPOLOGY, build(TOPOLOGY, recipe))
     return predict(TOPOLOGY, programs, message, machine).seconds
 
 
+def _group(case: Case) -> str:
+    sizes = ", 1 MiB and up" if case.size >= MIB else ", under 1 MiB"
+    return (
+        f"two hosts at 1 Gbit/s: {case.collective}{sizes * (case.collective == 'reduce-scatter')}"
+    )
+
+
 def _measure_all(cases: list[Case]) -> list[Measurement]:
-    gloo = dist.new_group(backend="gloo")
-    return [_measure(case, gloo) for case in cases]
+    groups = [dist.new_group(backend=backend) for backend in ("torch_ext", "gloo")]
+    return [_measure(case, *(prepare(case, group) for group in groups)) for case in cases]
 
 
-def _measure(case: Case, gloo: dist.ProcessGroup) -> Measurement:
-    calls = [_prepare(case, group) for group in (None, gloo)]
-    assert torch.equal(*(call() for call in calls)), case
-    repeats = [max(1, round(BATCH_SECONDS / _time(call, 2))) for call in calls]
-    batches = [list(map(_time, calls, repeats)) for _ in range(5)]
-    ours, theirs = map(statistics.median, zip(*batches, strict=True))
-
+def _measure(case: Case, ours: Prepared, gloo: Prepared) -> Measurement:
+    assert_agree(case, ours, gloo)
+    times = time_together({"ours": ours.call, "Gloo": gloo.call}, 5 * BATCH_SECONDS)
+    repeats = math.ceil(BATCH_SECONDS / times["ours"])
     before = _link_bytes()
-    _time(calls[0], repeats[0])
-    return Measurement(ours, theirs, *((_link_bytes() - before) / repeats[0]).tolist())
-
-
-def _prepare(case: Case, group: dist.ProcessGroup | None) -> Callable[[], torch.Tensor]:
-    # Small whole numbers sum exactly in any order, so the two backends must agree.
-    generator = torch.Generator().manual_seed(dist.get_rank())
-    whole = torch.randint(-9, 10, (case.count * TOPOLOGY.size,), generator=generator).float()
-    block = whole[: case.count].clone()
-
-    def call() -> torch.Tensor:
-        if case.collective is Collective.REDUCE_SCATTER:
-            reduce_scatter(block, whole, group=group)
-            return block
-        if case.collective is Collective.ALL_GATHER:
-            all_gather(whole, block, group=group)
-        else:
-            dist.all_reduce(whole, group=group)
-        return whole
-
-    return call
-
-
-def _time(call: Callable[[], object], repeats: int) -> float:
-    """The slowest rank's seconds per call."""
-    dist.barrier()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        call()
-    seconds = torch.tensor((time.perf_counter() - start) / repeats, dtype=torch.float64)
-    dist.all_reduce(seconds, dist.ReduceOp.MAX)
-    return seconds.item()
+    time_repeats(ours.call, repeats)
+    return Measurement(*times.values(), *((_link_bytes() - before) / repeats).tolist())
 
 
 def _link_bytes() -> torch.Tensor:

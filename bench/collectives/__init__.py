@@ -1,16 +1,17 @@
 """Collectives on one host, beside Gloo and MPI. Sizes are those of a rank's larger tensor."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 
+from bench.collectives import sweep
+from bench.collectives.cases import KIB, MIB, Case
 from bench.collectives.mpi import time_with_mpi
-from bench.collectives.ranks import Case, register_no_op, time_cases, time_training
-from bench.harness import Result, Settings, dtype_name
+from bench.collectives.ranks import register_no_op, time_on_ranks, time_training
+from bench.harness import Result, Settings
 from torch_ext._extension import build_info
 from torch_ext.distributed.launch import run_ranks
 
-KIB, MIB = 1 << 10, 1 << 20
 COLLECTIVES = ("reduce-scatter", "all-gather", "all-reduce")
 
 
@@ -18,51 +19,47 @@ def run(settings: Settings) -> Iterator[Result]:
     if "comm" not in build_info.families:
         print("collectives: this build leaves out the comm family")
         return
-    for collective in COLLECTIVES:
-        yield from _two_ranks(settings, collective)
+    cases = [case for collective in COLLECTIVES for case in _sizes(settings, collective)]
+    yield from _beside_gloo(settings, cases)
+    yield from _beside_mpi(settings, cases)
     yield from _call_overhead(settings)
     yield from _many_ranks(settings)
     yield from _training(settings)
+    yield from sweep.run(settings)
 
 
-def _case(collective: str, size: int, ranks: int, dtype: torch.dtype = torch.float32) -> Case:
-    return collective, size // dtype.itemsize // ranks * ranks, dtype
-
-
-def _describe(case: Case) -> str:
-    size = case[1] * case[2].itemsize
-    amount = f"{size / MIB:.3g} MiB" if size >= MIB else f"{size / KIB:.3g} KiB"
-    return f"{amount} {dtype_name(case[2])}"
-
-
-def _time(ranks: int, cases: Sequence[Case], names: Sequence[str]) -> list[dict[str, float]]:
-    return run_ranks(ranks, time_cases, cases, names, timeout=600)[0]
-
-
-def _two_ranks(settings: Settings, collective: str) -> Iterator[Result]:
-    gloo, mpi, shared = (
-        f"{collective}, 2 ranks, beside {peer}" for peer in ("Gloo", "MPI", "MPI, shared tensors")
-    )
-    if not any(map(settings.wants, (gloo, mpi, shared))):
-        return
+def _sizes(settings: Settings, collective: str) -> list[Case]:
     rng = settings.random(collective)
     odd = [int(2 ** rng.uniform(low, high)) for low, high in ((11, 19), (20, 23), (23, 26))]
-    sizes = [KIB, MIB, 16 * MIB] if settings.quick else [KIB, 32 * KIB, MIB, 4 * MIB, 16 * MIB]
-    sizes = sorted(sizes if settings.quick else [*sizes, 128 * MIB, *odd])
-    cases = [_case(collective, size, 2) for size in sizes]
-    large = [case for case, size in zip(cases, sizes, strict=True) if size >= MIB]
-    cases.append(_case(collective, odd[1], 2, torch.bfloat16))
+    sizes = [KIB, MIB, 16 * MIB]
+    if not settings.quick:
+        sizes += [32 * KIB, 4 * MIB, 128 * MIB, *odd]
+    cases = [Case(collective, size) for size in sorted(sizes)]
+    return [*cases, Case(collective, odd[1], torch.bfloat16)]
 
-    times = dict(zip(cases, _time(2, cases, ["ours", "shared", "Gloo"]), strict=True))
-    for case, each in times.items() if settings.wants(gloo) else ():
-        yield Result(gloo, _describe(case), each["ours"], {"Gloo": each["Gloo"]}, each["copy"])
-    if settings.quick or not (settings.wants(mpi) or settings.wants(shared)):
-        return
-    libraries = time_with_mpi(2, [case[:2] for case in large])
-    for group, name in ((mpi, "ours"), (shared, "shared")):
-        for index, case in enumerate(large if libraries and settings.wants(group) else ()):
-            peers = {library: seconds[index] for library, seconds in libraries.items()}
-            yield Result(group, _describe(case), times[case][name], peers, times[case]["copy"])
+
+def _beside_gloo(settings: Settings, cases: list[Case]) -> Iterator[Result]:
+    groups = {case: f"{case.collective}, 2 ranks, beside Gloo" for case in cases}
+    cases = [case for case in cases if settings.wants(groups[case])]
+    for case, times in zip(cases, time_on_ranks(2, cases, ["ours", "Gloo"]), strict=True):
+        yield Result(groups[case], str(case), times["ours"], {"Gloo": times["Gloo"]}, times["copy"])
+
+
+def _beside_mpi(settings: Settings, cases: list[Case]) -> Iterator[Result]:
+    rows = [
+        (group, case, name)
+        for name, suffix in (("ours", ""), ("shared", ", shared tensors"))
+        for case in cases
+        if case.size >= MIB and case.dtype is torch.float32
+        if settings.wants(group := f"{case.collective}, 2 ranks, beside MPI{suffix}")
+    ]
+    cases = list(dict.fromkeys(case for _, case, _ in rows))
+    libraries = time_with_mpi(2, cases) if cases and not settings.quick else {}
+    for group, case, name in rows if libraries else ():
+        # Each library ran beside a timing of ours of its own. The closest race counts.
+        races = {library: times[cases.index(case)] for library, times in libraries.items()}
+        best = min(races, key=lambda library: races[library]["MPI"] / races[library][name])
+        yield Result(group, str(case), races[best][name], {best: races[best]["MPI"]})
 
 
 def _call_overhead(settings: Settings) -> Iterator[Result]:
@@ -70,10 +67,11 @@ def _call_overhead(settings: Settings) -> Iterator[Result]:
     if settings.quick or not settings.wants(group):
         return
     register_no_op()
-    cases = [_case(collective, KIB, 2) for collective in COLLECTIVES]
-    for case, times in zip(cases, _time(2, cases, ["ours", "no-op"]), strict=True):
+    cases = [Case(collective, KIB) for collective in COLLECTIVES]
+    for case, times in zip(cases, time_on_ranks(2, cases, ["ours", "no-op"]), strict=True):
         note = f"{(times['ours'] - times['no-op']) * 1e6:+.2f} us"
-        yield Result(group, case[0], times["ours"], {"no-op": times["no-op"]}, None, note, False)
+        peers = {"no-op": times["no-op"]}
+        yield Result(group, case.collective, times["ours"], peers, note=note, rival=False)
 
 
 def _many_ranks(settings: Settings) -> Iterator[Result]:
@@ -83,9 +81,9 @@ def _many_ranks(settings: Settings) -> Iterator[Result]:
     odd = int(2 ** settings.random(group).uniform(14, 22))
     sizes = [KIB, MIB] if settings.quick else sorted([KIB, MIB, 16 * MIB, odd])
     for ranks in (4, 8):
-        cases = [_case(collective, size, ranks) for collective in COLLECTIVES for size in sizes]
-        for case, times in zip(cases, _time(ranks, cases, ["ours", "Gloo"]), strict=True):
-            name = f"{case[0]}, {ranks} ranks, {_describe(case)}"
+        cases = [Case(collective, size) for collective in COLLECTIVES for size in sizes]
+        for case, times in zip(cases, time_on_ranks(ranks, cases, ["ours", "Gloo"]), strict=True):
+            name = f"{case.collective}, {ranks} ranks, {case}"
             yield Result(group, name, times["ours"], {"Gloo": times["Gloo"]}, times["copy"])
 
 

@@ -1,11 +1,14 @@
 """Three MPI libraries from PyPI, each in a virtual environment of its own."""
 
-import json
 import os
+import pickle
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+
+from bench.collectives.cases import Case
 
 _FOLDER = Path("build/bench/mpi").absolute()
 _PACKAGES = {"MPICH": "mpich", "Open MPI": "openmpi", "Intel MPI": "impi-rt"}
@@ -16,16 +19,19 @@ _SETTINGS = {
 }
 
 
-def time_with_mpi(ranks: int, cases: Sequence[tuple[str, int]]) -> dict[str, list[float]]:
-    """The times of each library that runs here, for (collective, float32 elements) cases."""
+def time_with_mpi(ranks: int, cases: Sequence[Case]) -> dict[str, list[dict[str, float]]]:
+    """For each library that runs here and each case, the times of "MPI", "ours" and "shared"."""
     times = {}
     for name, package in _PACKAGES.items():
         try:
             tools = _install(package)
-            script = Path(__file__).with_name("mpi_rank.py")
-            command = [tools / "python", script, json.dumps(cases)]
-            output = _run(tools, tools / "mpiexec", "-n", str(ranks), *command)
-            times[name] = json.loads(output.splitlines()[-1])
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, "cases").write_bytes(pickle.dumps(cases))
+                command = [tools / "python", "-m", "bench.collectives.mpi_rank", folder]
+                # The ranks find torch and this package where this process does.
+                path = os.pathsep.join(map(os.path.abspath, sys.path))
+                _run(tools, tools / "mpiexec", "-n", str(ranks), *command, path=path)
+                times[name] = pickle.loads(Path(folder, "times").read_bytes())
         except (subprocess.SubprocessError, OSError) as error:
             print(f"{name} is left out: {getattr(error, 'stderr', None) or error}", flush=True)
     return times
@@ -36,14 +42,14 @@ def _install(package: str) -> Path:
     if not done.exists():
         print(f"Installing {package} in {tools.parent}", flush=True)
         _run(tools, sys.executable, "-m", "venv", tools.parent)
-        _run(tools, tools / "python", "-m", "pip", "install", package, "mpi4py", "numpy")
+        _run(tools, tools / "python", "-m", "pip", "install", package, "mpi4py")
         done.touch()
     return tools
 
 
-def _run(tools: Path, *command: str | Path) -> str:
-    environment = {**os.environ, **_SETTINGS, "PATH": f"{tools}:{os.environ['PATH']}"}
-    environment.pop("PYTHONPATH", None)
-    return subprocess.run(
+def _run(tools: Path, *command: str | Path, path: str = "") -> None:
+    searched = {"PATH": f"{tools}:{os.environ['PATH']}", "PYTHONPATH": path}
+    environment = {**os.environ, **_SETTINGS, **searched}
+    subprocess.run(
         command, env=environment, check=True, capture_output=True, text=True, timeout=600
-    ).stdout
+    )

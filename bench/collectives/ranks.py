@@ -2,7 +2,7 @@
 
 import importlib
 import runpy
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,17 +10,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-import torch_ext.distributed
+from bench.collectives.cases import Case, assert_agree, prepare
 from bench.collectives.clock import time_together
-
-Case = tuple[str, int, torch.dtype]
-"""A collective, and the elements and dtype of its larger tensor."""
-
-
-def _longest(seconds: float) -> float:
-    value = torch.tensor(seconds, dtype=torch.float64)
-    dist.all_reduce(value, dist.ReduceOp.MAX)
-    return value.item()
+from torch_ext.distributed.launch import run_ranks
 
 
 def register_no_op() -> None:
@@ -43,36 +35,25 @@ def _groups(names: Sequence[str]) -> dict[str, dist.ProcessGroup]:
     return {name: dist.new_group(backend=backends.get(name, "torch_ext")) for name in names}
 
 
-def _checked_call(case: Case, name: str, group: dist.ProcessGroup) -> Callable[[], object]:
-    collective, count, dtype = case
-    size = group.size()
-    allocate = (
-        partial(torch_ext.distributed.empty, group=group) if name == "shared" else torch.empty
-    )
-    whole = allocate(count, dtype=dtype).fill_(1)
-    part = allocate(count // size, dtype=dtype).zero_()
-    reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-    all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-    call, result, expected = {
-        "reduce-scatter": (partial(reduce_scatter, part, whole), part, size),
-        "all-gather": (partial(all_gather, whole, part), whole, 0),
-        "all-reduce": (partial(dist.all_reduce, whole), whole, size),
-    }[collective]
-    call(group=group)
-    assert name == "no-op" or (result == expected).all(), (case, name)
-    return partial(call, group=group)
-
-
-def time_cases(cases: Sequence[Case], names: Sequence[str]) -> list[dict[str, float]]:
+def time_on_ranks(
+    ranks: int, cases: Sequence[Case], names: Sequence[str]
+) -> list[dict[str, float]]:
     """Also times a copy of the larger tensor, made by all ranks at once."""
-    groups = _groups(names)
-    times = []
-    for case in cases:
-        calls = {name: _checked_call(case, name, group) for name, group in groups.items()}
-        source = torch.ones(case[1], dtype=case[2])
-        calls["copy"] = partial(torch.empty_like(source).copy_, source)
-        times.append(time_together(calls, _longest))
-    return times
+
+    def main() -> list[dict[str, float]]:
+        groups = _groups(names)
+        return [_time_case(case, groups) for case in cases]
+
+    return run_ranks(ranks, main, timeout=600)[0] if cases else []
+
+
+def _time_case(case: Case, groups: Mapping[str, dist.ProcessGroup]) -> dict[str, float]:
+    prepared = {name: prepare(case, group) for name, group in groups.items()}
+    if "Gloo" in prepared:
+        assert_agree(case, prepared["ours"], prepared["Gloo"])
+    calls = {name: each.call for name, each in prepared.items()}
+    source = torch.ones(case.size, dtype=torch.uint8)
+    return time_together({**calls, "copy": partial(torch.empty_like(source).copy_, source)})
 
 
 def time_training(arguments: Sequence[str], seconds: float) -> dict[str, float]:
@@ -85,4 +66,4 @@ def time_training(arguments: Sequence[str], seconds: float) -> dict[str, float]:
     }
     # With two ranks there is one way to add, so the backends agree exactly.
     assert [steps["ours"]() for _ in range(2)] == [steps["Gloo"]() for _ in range(2)]
-    return time_together(steps, _longest, seconds)
+    return time_together(steps, seconds)

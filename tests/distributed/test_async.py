@@ -9,7 +9,9 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import all_gather_single, on_ranks, reduce_scatter_single, run_layout
+from ranks import on_ranks, run_layout
+
+from torch_ext.distributed.spelling import all_gather_single, reduce_scatter_single
 
 
 @pytest.mark.parametrize("layout", [2, "1x2x1"])

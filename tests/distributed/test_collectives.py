@@ -5,16 +5,16 @@ import torch
 import torch.distributed as dist
 from ranks import (
     OPS_AND_DTYPES,
-    all_gather_single,
     assert_same_bits,
     contributions,
     on_ranks,
     premul_sum,
     reduce_op,
-    reduce_scatter_single,
     reference,
     run_layout,
 )
+
+from torch_ext.distributed.spelling import all_gather_single, reduce_scatter_single
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 

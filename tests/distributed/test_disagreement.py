@@ -5,7 +5,9 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import all_gather_single, on_ranks, premul_sum, reduce_scatter_single
+from ranks import on_ranks, premul_sum
+
+from torch_ext.distributed.spelling import all_gather_single, reduce_scatter_single
 
 Op = dist.ReduceOp
 

@@ -7,16 +7,10 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import (
-    all_gather_single,
-    assert_same_bits,
-    contributions,
-    on_ranks,
-    reduce_scatter_single,
-    reference,
-)
+from ranks import assert_same_bits, contributions, on_ranks, reference
 
 import torch_ext.distributed
+from torch_ext.distributed.spelling import all_gather_single, reduce_scatter_single
 
 SENTINEL = 77
 
@@ -155,6 +149,28 @@ def test_shared_tensors_give_the_same_bits(rank, size):
             dist.broadcast(x, size - 1)
             assert_same_bits(x, expected)
     del unrelated
+
+
+@on_ranks(2, 3)
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    "allocate", [torch.empty, torch_ext.distributed.empty], ids=["own", "shared"]
+)
+def test_any_alignment_through_the_caches_and_past_them(rank, size, dtype, allocate):
+    # A group's first calls try both ways of storing, so some of these take each.
+    for offset in range(0, 64, 5):
+        block = 40_001 + offset
+        inputs = contributions(size, size * block, dtype, seed=offset)
+        expected = reference(inputs)
+        memory = allocate(offset + size * block + 1, dtype=dtype).zero_()
+        whole = memory[offset:-1]
+        own = whole[rank * block :][:block]
+        dist.all_reduce(whole.copy_(inputs[rank]))
+        assert_same_bits(whole, expected)
+        reduce_scatter_single(own, whole.copy_(inputs[rank]))
+        all_gather_single(whole, own)
+        assert_same_bits(whole, expected)
+        assert not memory[:offset].any() and not memory[-1]
 
 
 @on_ranks(2)

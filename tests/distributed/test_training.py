@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import torch.distributed.checkpoint as checkpoint
-from ranks import assert_same_bits, on_ranks, reduce_scatter_single
+from ranks import assert_same_bits, on_ranks
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
@@ -23,6 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import torch_ext.distributed
 from torch_ext.distributed.launch import join, run_ranks
+from torch_ext.distributed.spelling import reduce_scatter_single
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_fsdp2.py"
 

@@ -10,12 +10,9 @@ from expected import contributions, promised_sum
 from torch_ext._extension import build_info
 from torch_ext.distributed.algorithms import ALGORITHMS
 from torch_ext.distributed.launch import run_ranks
+from torch_ext.distributed.spelling import all_gather_single, reduce_scatter_single
 
 pytestmark = pytest.mark.skipif("comm" not in build_info.families, reason="built without comm")
-
-# Torch 2.13 renamed these two.
-reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 # Each is in the order of the tree.
 CLUSTERS = {
@@ -62,8 +59,8 @@ def test_int32_sum_of_100_elements_per_rank(run_on, hosts, ranks):
     def main():
         whole = torch.tensor(values(dist.get_rank()), dtype=torch.int32)
         block, gathered = torch.empty(100, dtype=torch.int32), torch.empty_like(whole)
-        reduce_scatter(block, whole)
-        all_gather(gathered, block)
+        reduce_scatter_single(block, whole)
+        all_gather_single(gathered, block)
         dist.all_reduce(whole)
         return block.tolist(), gathered.tolist(), whole.tolist()
 
@@ -83,8 +80,8 @@ def check_bits(pods, group=None):
             index = torch.arange(count * size) % 101
             whole, wanted = columns[rank, index], sums[index]
             block, gathered = torch.empty(count, dtype=dtype), torch.empty_like(whole)
-            reduce_scatter(block, whole, group=group)
-            all_gather(gathered, block, group=group)
+            reduce_scatter_single(block, whole, group=group)
+            all_gather_single(gathered, block, group=group)
             dist.all_reduce(whole, group=group)
             assert torch.equal(block, wanted.chunk(size)[rank]), (dtype, count)
             assert torch.equal(gathered, wanted), (dtype, count)

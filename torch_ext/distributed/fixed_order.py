@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from torch_ext._extension import require
 from torch_ext.distributed.shared_tensors import empty, uses_our_backend
+from torch_ext.distributed.spelling import reduce_scatter_single
 
 _Op = dist.ReduceOp | dist.ReduceOp.RedOpType
 
@@ -34,8 +35,7 @@ def reduce_scatter(
     if ranks < 0:  # This process is not in the group.
         return
     if uses_our_backend(group, input.device):
-        native = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-        native(output, input, op, group)
+        reduce_scatter_single(output, input, op, group)
         return
 
     name, factor = _name_and_factor(op)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from torch_ext.distributed.launch import run_ranks
+from torch_ext.distributed.spelling import reduce_scatter_single
 
 _RANKS = 2
 # The bytes of each rank's input, and how many of our calls make one timing.
@@ -38,7 +39,6 @@ def check_reduce_scatter() -> list[Timing]:
 
 
 def _measure() -> list[Timing]:
-    reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
     gloo = dist.new_group(backend="gloo")
     rank = dist.get_rank()
     timings = []
@@ -48,7 +48,7 @@ def _measure() -> list[Timing]:
         own = inputs[rank]
         expected = inputs.double().sum(0).float().chunk(_RANKS)[rank]
         output = torch.zeros_like(expected)
-        reduce_scatter(output, own)
+        reduce_scatter_single(output, own)
         correct = torch.equal(output, expected)
 
         samples: tuple[list[float], list[float]] = ([], [])
@@ -57,7 +57,7 @@ def _measure() -> list[Timing]:
                 dist.barrier()
                 start = time.perf_counter()
                 for _ in range(repeats):
-                    reduce_scatter(output, own, group=group)
+                    reduce_scatter_single(output, own, group=group)
                 seconds.append((time.perf_counter() - start) / repeats)
         timings.append(Timing(input_bytes, correct, *map(statistics.median, samples)))
     return timings
