@@ -57,6 +57,14 @@ def test_every_pair_of_edge_values(dtype, device):
         assert_exact("gcd", values[:, None], values)
 
 
+@pytest.mark.parametrize("bits", [(51, 13), (42, 22), (33, 31), (51, 22), (52, 12)], ids=str)
+def test_edge_values_of_a_wide_and_a_narrow_operand(bits, device):
+    wide, narrow = (tensor(edges(torch.uint64, n), torch.uint64, device) for n in bits)
+    for name in ("gcd", "lcm") if sum(bits) <= 64 else ("gcd",):
+        assert_exact(name, wide[:, None], narrow)
+        assert_exact(name, narrow[:, None], wide)
+
+
 @every_dtype
 def test_random_values_of_every_two_widths(dtype, device):
     generator = np.random.default_rng(1)

@@ -86,10 +86,23 @@ void gcd_of_words(Buffers<uint32_t>& words, int count, Prefetcher* next) {
   }
 }
 
-void gcd_of_words(Buffers<uint64_t>& words, Buffers<uint32_t>& small, int count, Prefetcher& next) {
+using Wide = Vector<uint64_t>;
+using Doubles = FloatOf<Wide>;
+constexpr double kIntegral = Words<Wide>::kIntegral;
+
+// For magnitudes below 2^kExactBits<Wide>, which are exact as doubles.
+TORCH_EXT_INLINE Doubles to_doubles(Wide x) {
+  return bit_cast<Doubles>(x | bit_cast<uint64_t>(kIntegral)) - kIntegral;
+}
+TORCH_EXT_INLINE Wide to_nearest_word(Doubles x) {
+  return bit_cast<Wide>(x + kIntegral) - bit_cast<uint64_t>(kIntegral);
+}
+
+// Leaves in `small` pairs that floats can finish, and in `words.result` the other pairs' gcds.
+void shrink(Buffers<uint64_t>& words, Buffers<uint32_t>& small, int count, Prefetcher& next) {
   for (int first = 0; first < count; first += kGroup<uint64_t>) {
     next.advance(kGroup<uint64_t>);
-    Vector<uint64_t> a[kPairs], b[kPairs], found[kPairs] = {};
+    Wide a[kPairs], b[kPairs], found[kPairs] = {};
     load_group(a, words.a + first);
     load_group(b, words.b + first);
     shrink_for_floats(a, b, found);
@@ -100,19 +113,40 @@ void gcd_of_words(Buffers<uint64_t>& words, Buffers<uint32_t>& small, int count,
       store(small.b + at, convert<uint32_t>(b[i]));
     }
   }
-  gcd_of_words<true>(small, count, nullptr);
-  for (int i = 0; i < count; ++i) words.result[i] |= small.result[i];
+}
+
+// The same by one remainder, where floats hold every `lesser` and doubles every `greater`.
+void shrink_lopsided(const uint64_t* greater, const uint64_t* lesser, uint64_t* found,
+                     Buffers<uint32_t>& small, int count) {
+  for (int i = 0; i < count; i += kLanes<uint64_t>) {
+    const Wide a = load<Wide>(greater + i), b = load<Wide>(lesser + i);
+    const Wide plain = b == 0 ? a : Wide{};
+    const Doubles x = to_doubles(a ^ plain), y = to_doubles(b);
+    const Doubles quotient = x / larger(y, splat<Doubles>(1)) + kIntegral - kIntegral;
+    const Doubles rest = x - quotient * y;
+    store(found + i, plain);
+    store(small.a + i, convert<uint32_t>(to_nearest_word(larger(rest, -rest))));
+    store(small.b + i, convert<uint32_t>(b));
+  }
 }
 
 // Replaces each gcd by the lcm. Returns whether all fit.
 bool gcd_to_lcm(Buffers<uint64_t>& words, int count) {
-  using U = Vector<uint64_t>;
-  U wrapped{};
+  Wide wrapped{};
   for (int i = 0; i < count; i += kLanes<uint64_t>) {
-    const U a = load<U>(words.a + i), b = load<U>(words.b + i);
-    store(words.result + i, lcm_of(a, b, load<U>(words.result + i), wrapped));
+    const Wide a = load<Wide>(words.a + i), b = load<Wide>(words.b + i);
+    store(words.result + i, lcm_of(a, b, load<Wide>(words.result + i), wrapped));
   }
   return is_below(wrapped, 0);
+}
+
+// The same where doubles hold every magnitude, and no product can wrap.
+void gcd_to_small_lcm(Buffers<uint64_t>& words, int count) {
+  for (int i = 0; i < count; i += kLanes<uint64_t>) {
+    const Doubles divisor = larger(to_doubles(load<Wide>(words.result + i)), splat<Doubles>(1));
+    const Wide factor = to_nearest_word(to_doubles(load<Wide>(words.a + i)) / divisor);
+    store(words.result + i, factor * load<Wide>(words.b + i));
+  }
 }
 
 // Replaces each gcd by a / gcd, which b then multiplies.
@@ -185,8 +219,27 @@ class Run {
   }
 
   bool compute_wide() {
-    gcd_of_words(wide_, narrow_, padded_, next_);
-    return (!plan_.lcm || gcd_to_lcm(wide_, count_)) && write(wide_.result);
+    const bool fits_doubles = is_below(all_bits(), kExactBits<uint64_t>);
+    if (fits_doubles && is_below(std::min(a_bits_, b_bits_), kExactBits<uint32_t>)) {
+      const auto [lesser, greater] =
+          a_bits_ < b_bits_ ? std::pair(wide_.a, wide_.b) : std::pair(wide_.b, wide_.a);
+      shrink_lopsided(greater, lesser, wide_.result, narrow_, padded_);
+      gcd_of_words<true>(narrow_, padded_, &next_);
+    } else {
+      shrink(wide_, narrow_, padded_, next_);
+      gcd_of_words<true>(narrow_, padded_, nullptr);
+    }
+    for (int i = 0, count = padded_; i < count; ++i) wide_.result[i] |= narrow_.result[i];
+
+    if (plan_.lcm) {
+      uint64_t bound;
+      if (fits_doubles && !__builtin_mul_overflow(a_bits_, b_bits_, &bound)) {
+        gcd_to_small_lcm(wide_, count_);
+      } else if (!gcd_to_lcm(wide_, count_)) {
+        return false;
+      }
+    }
+    return write(wide_.result);
   }
 
   Buffers<uint32_t> narrow_;
