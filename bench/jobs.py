@@ -68,6 +68,9 @@ def draw_job(
     layout = rng.choice(["contiguous", *gcd.STRIDED[:5]])
     label = f"{dtype_name(values[0])} of {values[1]} and {values[2]} bits, {layout}"
     operands = gcd.draw_operands(rng, values, layout, elements)
+    if rng.random() < 0.3:  # These make torch's loop short.
+        operands[0][torch.rand(operands[0].shape) < rng.choice([0.5, 0.9])] = 0
+        label += ", zeros"
     return Job(name, label, operands, {"torch": getattr(torch, name)})
 
 
