@@ -12,6 +12,7 @@ from torch import Tensor
 import torch_ext
 from bench.harness import Call, Result, Settings, race
 from torch_ext._extension import build_info
+from torch_ext._timing import time_interleaved
 from torch_ext.distributed.launch import run_ranks
 from torch_ext.graph.table import OPS
 
@@ -95,28 +96,24 @@ def _compiled_smallest(group: str, settings: Settings) -> Iterator[Result]:
 
 
 def _small_overrides(group: str, settings: Settings) -> Iterator[Result]:
+    """In a child: once an override has been on, every later call of torch's passes a switch."""
     settings.random(group)
-    x, n, repeats = torch.rand(16), torch.randint(1, 100, (16,)), 500
-    out = torch.empty_like(x)
+    [(theirs, ours)] = run_ranks(1, _time_small_calls, backend=None)
+    for name, seconds in ours.items():
+        yield Result(group, name, seconds, {"torch": theirs[name]}, rival=False)
+
+
+def _time_small_calls() -> tuple[dict[str, float], dict[str, float]]:
+    x, n, out = torch.rand(16), torch.randint(1, 100, (16,)), torch.empty(16)
     calls = {
         "cumsum": lambda: torch.cumsum(x, 0),
         "cumsum with out": lambda: torch.cumsum(x, 0, out=out),
         "cummax": lambda: torch.cummax(x, 0),
         "gcd": lambda: torch.gcd(n, n),
     }
-    for name, call in calls.items():
-
-        def plain(call: Call = call) -> None:
-            for _ in range(repeats):
-                call()
-
-        def overridden(plain: Call = plain) -> None:
-            with torch_ext.override():
-                plain()
-
-        many = race(group, name, overridden, {"torch": plain})
-        peers = {"torch": many.peers["torch"] / repeats}
-        yield Result(group, name, many.seconds / repeats, peers, rival=False)
+    before = time_interleaved(calls)
+    with torch_ext.override():
+        return before, time_interleaved(calls)
 
 
 def _sharded(group: str, settings: Settings) -> Iterator[Result]:
