@@ -13,12 +13,22 @@ namespace {
 
 using Conversion = void (*)(void* to, const void* from, int64_t count);
 
+// Rounds as static_cast does, but vectorises without AVX-512.
+double to_double(int64_t x) {
+  const uint64_t raised = static_cast<uint64_t>(x) ^ uint64_t { 1 } << 63;
+  const double high = bit_cast<double>(bits_of(0x1p84) | raised >> 32);
+  const double low = bit_cast<double>(bits_of(0x1p52) | (raised & UINT32_MAX));
+  return (high - (0x1p84 + 0x1p63 + 0x1p52)) + low;
+}
+
 template <typename To, typename From, int kParts = 1>
 void cast(void* __restrict to, const void* __restrict from, int64_t count) {
   for (int64_t i = 0; i < count * kParts; ++i) {
     const From x = load<From>(static_cast<const From*>(from) + i);
     if constexpr (std::is_integral_v<To> && std::is_floating_point_v<From>) {
       store<To>(static_cast<To*>(to) + i, truncated(x));
+    } else if constexpr (std::is_same_v<To, double> && std::is_same_v<From, int64_t>) {
+      store(static_cast<To*>(to) + i, to_double(x));
     } else {
       store(static_cast<To*>(to) + i, static_cast<To>(x));
     }
@@ -30,7 +40,9 @@ void by_register(void* to, const void* from, int64_t count) {
   auto* out = static_cast<ElementOf<To>*>(to);
   auto* in = static_cast<const ElementOf<From>*>(from);
   int64_t i = 0;
-  for (; i + kLanesOf<To> <= count; i += kLanesOf<To>) store(out + i, kConvert(load<From>(in + i)));
+  _Pragma("GCC unroll 4") for (; i + kLanesOf<To> <= count; i += kLanesOf<To>) {
+    store(out + i, kConvert(load<From>(in + i)));
+  }
   if (i == count) return;
   From tail{};
   std::memcpy(&tail, in + i, (count - i) * sizeof(*in));
@@ -61,6 +73,10 @@ Hop hop_from_integer(DType from, DType to) {
     using From = typename decltype(tag)::type;
     if (to == DType::Float32 || is_half(to)) return {DType::Float32, cast<float, From>};
     if (!is_integer(to)) return {DType::Float64, cast<double, From>};
+    if constexpr (std::is_same_v<From, uint8_t> || std::is_same_v<From, int32_t>) {
+      using Few = Vector<From, kVectorBytes / 8>;
+      if (size_of(to) == 8) return {to, by_register<Vector<int64_t>, Few, convert<int64_t, Few>>};
+    }
     return with_integer_type(to, [to](auto tag) -> Hop {
       return {to, cast<std::make_unsigned_t<typename decltype(tag)::type>, From>};
     });

@@ -84,15 +84,15 @@ struct Interleaved {
   }
 };
 
-template <typename V, int... kLane>
-TORCH_EXT_INLINE V lane_numbers(std::integer_sequence<int, kLane...>) {
-  return V{kLane...};
+template <typename V, typename Function, int... kLane>
+TORCH_EXT_INLINE V make_vector(Function function, std::integer_sequence<int, kLane...>) {
+  return V{static_cast<ElementOf<V>>(function(kLane))...};
 }
 
-// 0, 1, 2, ...
-template <typename V>
-TORCH_EXT_INLINE V lane_numbers() {
-  return lane_numbers<V>(std::make_integer_sequence<int, kLanesOf<V>>{});
+// Lane i is function(i).
+template <typename V, typename Function>
+TORCH_EXT_INLINE V make_vector(Function function) {
+  return make_vector<V>(function, std::make_integer_sequence<int, kLanesOf<V>>{});
 }
 
 // Whether a comparison of whole registers held in every lane.
@@ -120,30 +120,25 @@ TORCH_EXT_INLINE bool all_lanes(Mask mask) {
 #if defined(__AVX512F__)
 // Of the 4-byte words of a whole register.
 template <typename V>
-TORCH_EXT_INLINE uint16_t word_mask(int first, int end) {
-  const auto below = [](int lane) {
-    lane = lane < 0 ? 0 : lane > kLanesOf<V> ? kLanesOf<V> : lane;
-    return (1u << lane * sizeof(ElementOf<V>) / 4) - 1;
-  };
-  return below(end) & ~below(first);
+TORCH_EXT_INLINE uint16_t word_mask(int count) {
+  count = count < 0 ? 0 : count > kLanesOf<V> ? kLanesOf<V> : count;
+  return (1u << count * sizeof(ElementOf<V>) / 4) - 1;
 }
 #endif
 
-// These two touch only the lanes from `first` to before `end`, which may lie outside the vector.
-// Lanes are 4 or 8 bytes, and those not loaded are zero.
+// These two touch only the lanes below `count`, which may lie outside the vector. Lanes are 4 or 8
+// bytes, and those not loaded are zero.
 template <typename V>
-TORCH_EXT_INLINE V load_lanes(const void* from, int first, int end) {
+TORCH_EXT_INLINE V load_lanes(const void* from, int count) {
 #if defined(__AVX512F__)
-  const uint16_t mask = word_mask<V>(first, end);
   if constexpr (sizeof(V) == 32) {
-    return bit_cast<V>(_mm256_maskz_loadu_ps(mask, from));
+    return bit_cast<V>(_mm256_maskz_loadu_ps(word_mask<V>(count), from));
   } else {
-    return bit_cast<V>(_mm512_maskz_loadu_ps(mask, from));
+    return bit_cast<V>(_mm512_maskz_loadu_ps(word_mask<V>(count), from));
   }
 #elif defined(__AVX2__)
   using Words = Vector<int32_t, sizeof(V) / 4>;
-  const Words lane = lane_numbers<Words>() / int32_t{sizeof(ElementOf<V>) / 4};
-  const Words mask = (lane >= first) & (lane < end);
+  const Words mask = make_vector<Words>([](int i) { return i * 4 / sizeof(ElementOf<V>); }) < count;
   const auto* words = static_cast<const float*>(from);
   if constexpr (sizeof(V) == 16) {
     return bit_cast<V>(_mm_maskload_ps(words, bit_cast<__m128i>(mask)));
@@ -154,27 +149,25 @@ TORCH_EXT_INLINE V load_lanes(const void* from, int first, int end) {
   V v{};
   TORCH_EXT_UNROLL
   for (int i = 0; i < kLanesOf<V>; ++i) {
-    if (first <= i && i < end) {
-      v[i] = load<ElementOf<V>>(static_cast<const ElementOf<V>*>(from) + i);
-    }
+    if (i < count) v[i] = load<ElementOf<V>>(static_cast<const ElementOf<V>*>(from) + i);
   }
   return v;
 #endif
 }
 
 template <typename V>
-TORCH_EXT_INLINE void store_lanes(void* to, V v, int first, int end) {
+TORCH_EXT_INLINE void store_lanes(void* to, V v, int count) {
 #if defined(__AVX512F__)
   if constexpr (sizeof(V) == 32) {
-    _mm256_mask_storeu_ps(to, word_mask<V>(first, end), bit_cast<__m256>(v));
+    _mm256_mask_storeu_ps(to, word_mask<V>(count), bit_cast<__m256>(v));
   } else {
-    _mm512_mask_storeu_ps(to, word_mask<V>(first, end), bit_cast<__m512>(v));
+    _mm512_mask_storeu_ps(to, word_mask<V>(count), bit_cast<__m512>(v));
   }
 #else
   // AVX2's masked store is slower than this on AMD.
   TORCH_EXT_UNROLL
   for (int i = 0; i < kLanesOf<V>; ++i) {
-    if (first <= i && i < end) store(static_cast<ElementOf<V>*>(to) + i, ElementOf<V>{v[i]});
+    if (i < count) store(static_cast<ElementOf<V>*>(to) + i, ElementOf<V>{v[i]});
   }
 #endif
 }
@@ -197,6 +190,14 @@ TORCH_EXT_INLINE Vector<To, kLanesOf<V>> convert(V v) {
     return TORCH_EXT_X86(cvtps_pd)(v);
   } else if constexpr (std::is_same_v<To, float> && std::is_same_v<V, Vector<double>>) {
     return TORCH_EXT_X86(cvtpd_ps)(v);
+  } else if constexpr (std::is_same_v<To, int64_t> &&
+                       std::is_same_v<V, Vector<int32_t, kVectorBytes / 8>>) {
+    using Half = Vector<long long, kVectorBytes / 16>;
+    return bit_cast<Vector<int64_t>>(TORCH_EXT_X86(cvtepi32_epi64)(bit_cast<Half>(v)));
+  } else if constexpr (std::is_same_v<To, int64_t> &&
+                       std::is_same_v<V, Vector<uint8_t, kVectorBytes / 8>>) {
+    const __m128i bytes = kVectorBytes == 32 ? _mm_loadu_si32(&v) : _mm_loadu_si64(&v);
+    return bit_cast<Vector<int64_t>>(TORCH_EXT_X86(cvtepu8_epi64)(bytes));
   }
 #endif
   return __builtin_convertvector(v, Vector<To, kLanesOf<V>>);
@@ -235,16 +236,25 @@ struct Lanes<V, std::void_t<cpu::TORCH_EXT_ISA::ElementOf<V>>> {
 #endif
   }
 
+  // The compiler does not evaluate intrinsics.
+  static TORCH_EXT_INLINE bool are_constant(V a, V b) {
+    return __builtin_constant_p(a) && __builtin_constant_p(b);
+  }
+
   static TORCH_EXT_INLINE V larger(V a, V b) {
 #if defined(__x86_64__)
-    if constexpr (std::is_same_v<Scalar, double>) return TORCH_EXT_X86(max_pd)(a, b);
+    if constexpr (std::is_same_v<Scalar, double>) {
+      if (!are_constant(a, b)) return TORCH_EXT_X86(max_pd)(a, b);
+    }
 #endif
     return a > b ? a : b;
   }
 
   static TORCH_EXT_INLINE V smaller(V a, V b) {
 #if defined(__x86_64__)
-    if constexpr (std::is_same_v<Scalar, double>) return TORCH_EXT_X86(min_pd)(a, b);
+    if constexpr (std::is_same_v<Scalar, double>) {
+      if (!are_constant(a, b)) return TORCH_EXT_X86(min_pd)(a, b);
+    }
 #endif
     return a < b ? a : b;
   }

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <type_traits>
-
 #include "math/scan/operator.h"
 
 namespace torch_ext {
@@ -12,6 +10,8 @@ template <typename Value>
 struct Extremum : ScanOperator<Value> {
   using typename Extremum::ScanOperator::Inputs;
   using typename Extremum::ScanOperator::Position;
+  static constexpr int kCost = 2;
+  static constexpr bool kIsExact = true, kCommutes = false;
   static constexpr bool kWritesPositions = true;
 
   // Bits to invert on the way in and out. The sign of a float, or all of an integer, turns the
@@ -34,6 +34,7 @@ struct Extremum : ScanOperator<Value> {
   TORCH_EXT_INLINE State lift(const Inputs& x, Position position) const {
     return {bit_cast<Value>(bits_of(x[0]) ^ inverted), position};
   }
+  static TORCH_EXT_INLINE auto absorbs(State first, State then) { return then.best < first.best; }
   static TORCH_EXT_INLINE State combine(State first, State then) {
     const auto later = (then.best >= first.best) | (then.best != then.best);
     return {select(later, then.best, first.best), select(later, then.position, first.position)};
@@ -49,6 +50,7 @@ template <typename Value>
 struct RecordSum : ScanOperator<Value, 2> {
   using typename RecordSum::ScanOperator::Inputs;
   using typename RecordSum::ScanOperator::Position;
+  static constexpr int kCost = 4;
 
   // Of the last run. Indices are monotonic, so two states with the same one are the same run.
   struct State {

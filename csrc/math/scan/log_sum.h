@@ -51,6 +51,7 @@ struct Exponentials {
 // The part that the two operators below share.
 template <typename Value, int kInputs>
 struct ExponentialSum : ScanOperator<Value, kInputs> {
+  static constexpr int kCost = 12;
   static constexpr bool kHasPlainCase = true;
   static constexpr bool kIdentityIsPlain = false;
 

@@ -13,6 +13,8 @@
 // and replaces whichever of the defaults below it needs to.
 #pragma once
 
+#include <type_traits>
+
 #include "math/complex.h"
 
 namespace torch_ext {
@@ -26,7 +28,13 @@ struct ScanOperator {
   static constexpr int kInputs = kInputCount;
   using Inputs = Value[kInputs];
 
-  // Whether state.position is a second output.
+  // The time that a real element takes, roughly, where that of a sum is one.
+  static constexpr int kCost = 1;
+  // Whether every grouping gives the same bits.
+  static constexpr bool kIsExact = std::is_integral_v<typename Lanes<V>::Scalar>;
+  // Whether every order does too.
+  static constexpr bool kCommutes = kIsExact;
+  // Whether state.position is a second output. Such a scan is never exclusive.
   static constexpr bool kWritesPositions = false;
   // Whether start(initial) exists, to stand for the identity where the caller gives a value.
   static constexpr bool kTakesInitial = false;
@@ -36,6 +44,12 @@ struct ScanOperator {
   template <typename State>
   static TORCH_EXT_INLINE State settle(State state) {
     return state;
+  }
+
+  // Optionally, whether combine(first, then) is `first`, where that is usual and quick to tell.
+  template <typename State>
+  static TORCH_EXT_INLINE auto absorbs(State, State) {
+    return V{} != V{};
   }
 
   // Optionally, a shortcut for ordinary values. A state is plain if some of its fields are known
@@ -50,6 +64,11 @@ struct ScanOperator {
   template <typename State>
   static TORCH_EXT_INLINE auto stays_plain(State) {
     return V{} == V{};
+  }
+  // Whether outputs are the same if this earlier operand of combine is compressed and expanded.
+  template <typename State>
+  static TORCH_EXT_INLINE auto is_plain_prefix(State) {
+    return V{} != V{};
   }
   template <typename State>
   static TORCH_EXT_INLINE State compress(State state) {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "math/scaled.h"
-#include "math/scan/operator.h"
+#include "math/scan/sum.h"
 
 namespace torch_ext {
 
@@ -13,6 +13,7 @@ template <typename Value>
 struct Product : ScanOperator<Value> {
   using typename Product::ScanOperator::Inputs;
   using typename Product::ScanOperator::Position;
+  static constexpr int kCost = 2;
   static constexpr bool kHasPlainCase = true;
   static constexpr bool kFloatsArePlain = true;
 
@@ -37,23 +38,14 @@ struct Product : ScanOperator<Value> {
 
 // Wraps, as torch's does.
 template <typename Value>
-struct IntegerProduct : ScanOperator<Value> {
-  using typename IntegerProduct::ScanOperator::Inputs;
-  using typename IntegerProduct::ScanOperator::Position;
-
-  struct State {
-    Value product;
-  };
+struct IntegerProduct : Sum<Value> {
+  using typename Sum<Value>::State;
+  static constexpr int kCost = 3;
 
   static TORCH_EXT_INLINE State identity() { return {constant<Value>(1)}; }
-  template <bool kPlain>
-  static TORCH_EXT_INLINE State lift(const Inputs& x, Position) {
-    return {x[0]};
-  }
   static TORCH_EXT_INLINE State combine(State first, State then) {
-    return {first.product * then.product};
+    return {first.total * then.total};
   }
-  static TORCH_EXT_INLINE Value project(State state, const Inputs&) { return state.product; }
 };
 
 }  // namespace torch_ext

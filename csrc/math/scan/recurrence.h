@@ -11,6 +11,7 @@ struct Recurrence : ScanOperator<Value, 3> {
   using typename Recurrence::ScanOperator::Inputs;
   using typename Recurrence::ScanOperator::Position;
   using Number = Scaled<Value>;
+  static constexpr int kCost = 4;
   static constexpr bool kTakesInitial = true;
   static constexpr bool kHasPlainCase = true;
   static constexpr bool kFloatsArePlain = true;
@@ -64,6 +65,7 @@ struct Recurrence : ScanOperator<Value, 3> {
     return is_moderate(state.gate.mantissa, kSettledBound) &
            is_moderate(state.h.mantissa, kSettledBound);
   }
+  static TORCH_EXT_INLINE auto is_plain_prefix(State state) { return state.h.exponent == 0.0; }
   struct Plain {
     Value gate, h;
   };

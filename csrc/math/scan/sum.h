@@ -51,13 +51,14 @@ struct DoubleSum : ScanOperator<Value> {
   }
   // Once the two parts have cancelled they become one again, so that later terms still count.
   static TORCH_EXT_INLINE State settle(State state) {
-    if (Lanes<V>::all(magnitude(state.huge) == 0.0)) return state;
+    if (Lanes<V>::all(is_plain_prefix(state))) return state;
     const Value total = project(state, {});
     const auto merges = magnitude(total) < kHuge;
     return {select(merges, total, state.ordinary), select(merges, constant<Value>(0), state.huge)};
   }
 
   static TORCH_EXT_INLINE auto is_plain(const Inputs& x) { return magnitude(x[0]) < kHuge; }
+  static TORCH_EXT_INLINE auto is_plain_prefix(State state) { return magnitude(state.huge) == 0.0; }
   static TORCH_EXT_INLINE Value compress(State state) { return state.ordinary; }
   // The compiler may drop x + -0, but not x + 0.
   static TORCH_EXT_INLINE State expand(Value total) { return {total, -constant<Value>(0)}; }

@@ -6,9 +6,6 @@
 //
 // so every bit of the result is the same for any strides, batch, vector width and number of
 // threads. A sum in this order never decreases on non-negative terms, and repeats itself on a zero.
-//
-// Lanes never exchange values. With enough lines, each lane walks a line, in one pass. Otherwise
-// each lane takes a tile of one line: a first pass finds the totals, and a second the outputs.
 #pragma once
 
 #include <cstdint>
@@ -21,51 +18,64 @@ constexpr int kTile = 32;
 // Blocks may end at any multiple of this from the start of a segment.
 constexpr int kStride = 8;
 
-// Consecutive steps of one segment.
+enum class LanesAre : uint8_t {
+  Lines,  // Each lane walks a line, in one pass.
+  Tiles,  // Of one line. A first pass finds their totals, and a second the outputs.
+  Steps,  // Consecutive ones of each line in turn. Only an exact operator allows this grouping.
+};
+
+// Consecutive steps of one segment. Unless lanes are steps, they lie in one tile.
 struct Piece {
   int32_t begin, count;  // Within the block.
   int64_t segment;
-  uint8_t phase;  // Steps of its first tile that came before it.
+  uint8_t phase;  // Steps of the tile that came before it.
   bool starts_segment, ends_segment;
 };
 
+// An operand's part of a block. Any strides work, and a unit one is fastest.
 struct Stream {
   char* data = nullptr;  // The first lane's first step.
-  // Along, from one lane to the next; across, from one step to the next.
-  int64_t row_bytes = 0;
+  int64_t lane_bytes = 0, step_bytes = 0;
+  bool narrow = false;  // Made of floats.
+  bool across = false;  // Lanes are contiguous.
 };
 
-// A matrix of lanes by steps. In every operand it is contiguous "along" the steps, downwards for a
-// reverse scan, or else "across" the lanes.
+// A matrix of lines, or of tiles, by steps.
 struct Block {
-  bool along, reverse, exclusive;
-  int64_t width;  // In lanes.
+  LanesAre lanes_are;
+  bool reverse, exclusive;
+  bool in_place;
+  int64_t width;
   const Piece* pieces;
   int64_t piece_count;
+  // The same pieces again, of other lines that lie this many steps on.
+  int64_t layers = 1, layer_steps;
 
   int64_t origin;                  // The first step's index along the scanned axis.
-  const int64_t* leads = nullptr;  // If lanes are tiles: how many steps each is past the origin.
+  const int64_t* leads = nullptr;  // If lanes are tiles: each one's index, less the origin.
 
   Stream input[3], output, positions;
-  Stream initials;  // Null, or a row per piece that has one value per line.
+  Stream initials;  // Null, or a step per piece.
 
-  // Per vector of lanes, in the operator's own format. Kept from one block to the next.
+  // Per vector of lanes or per line, in the operator's own format. Kept from one block to the next.
   void* progress;
+  void* states = nullptr;  // If lanes are tiles: what the first pass leaves for the second.
 };
 
 // An operator's loops.
 class BlockScanner {
  public:
   virtual void write_outputs(const Block& block) const = 0;
-  // Makes the same progress with no outputs. If lanes are tiles, this finds their totals.
+  // Makes the same progress with no outputs. If lanes are tiles, this is the first pass.
   virtual void skip_outputs(const Block& block) const = 0;
   // Then this gives each lane its prefix, and moves `prefix` past the block. Lane i has tiles[i].
   virtual void fold_tiles(const Block& block, const Piece* tiles, void* prefix) const = 0;
 
-  DType element;  // Of the inputs, the output and the initial values.
+  DType element;  // Int64, Float64 or Complex128. Streams of the last two may be narrow.
   int lanes;
-  int state_bytes, progress_bytes;  // Per vector.
-  int cost;                         // Of an element, roughly, where that of a sum is one.
+  bool takes_steps;                             // Whether lanes may be steps.
+  int state_bytes, progress_bytes, tile_bytes;  // Per vector. The last is of Block::states.
+  int cost;  // Of an element, roughly, where that of a sum is one.
 
  protected:
   ~BlockScanner() = default;

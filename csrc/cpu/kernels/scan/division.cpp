@@ -7,13 +7,16 @@
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 namespace {
 
-constexpr int64_t kBlockBytes = 16384;       // Of one operand. Staged, it stays in cache.
+constexpr int64_t kBlockBytes = 32768;       // Of one operand. Staged, it stays in cache.
+constexpr int64_t kTiledElements = 2048;     // Their states stay in cache between the passes.
 constexpr int64_t kChainedElements = 16384;  // Outweighs a hand-over between cores.
 constexpr int64_t kThreadElements = 16384;   // Outweighs waking a thread.
 constexpr int64_t kNearRows = 512;           // In bytes.
+constexpr int64_t kLargestLayer = 1024;      // In elements.
 constexpr int64_t kSmallestStrip = 128;      // In elements. Below it, set-up costs the most.
 
 // In lines or steps.
+constexpr int64_t kLongLine = 128;
 constexpr int64_t kWidestStrip = 8192;
 constexpr int64_t kTransposedStrip = 64;
 constexpr int64_t kTransposedLength = 64;
@@ -40,51 +43,86 @@ int closest_lines(const ScanPlan& plan, int role) {
   return best;
 }
 
+// Whether a dimension goes on where the scanned one ends.
+bool continues_axis(const ScanPlan& plan, int d) {
+  bool continues = d < plan.lines.dims;
+  for (int role = 0; continues && role < ScanPlan::kRoles; ++role) {
+    const int64_t step = role == ScanPlan::kInitial ? 0 : plan.operand[role].step;
+    continues = plan.lines.dim[d].stride[role] == plan.length * step;
+  }
+  return continues;
+}
+
+bool is_double(DType dtype) { return dtype == DType::Float64 || dtype == DType::Complex128; }
+
+// Floats stand for doubles wherever that loses nothing.
+DType scanned_dtype(const ScanPlan& plan, int role, DType element) {
+  if (role == ScanPlan::kPositions || element == DType::Int64) return DType::Int64;
+  const DType stored = plan.operand[role].dtype;
+  bool wide = is_double(stored) || is_integer(stored);
+  if (role == ScanPlan::kInput) wide &= is_double(plan.function.dtype);
+  if (role == ScanPlan::kInitial) {
+    wide = is_double(plan.function.dtype) || is_double(plan.operand[ScanPlan::kInput + 1].dtype) ||
+           is_double(plan.operand[ScanPlan::kInput + 2].dtype);
+  }
+  return wide ? element : is_complex(element) ? DType::Complex64 : DType::Float32;
+}
+
 }  // namespace
 
 void Division::shape_along(const ScanPlan& plan, const BlockScanner& scanner) {
-  const int64_t lanes = scanner.lanes, capacity = kBlockBytes / size_of(scanner.element);
+  const int64_t lanes = scanner.lanes, capacity = kBlockBytes / size_of(scanned[0]);
   // In steps of one vector: tiles need a pass more than lines, but keep lanes and threads busy.
   const int64_t vectors = plan.lines.count() / lines.size * divide_up(lines.size, lanes);
   const int64_t as_lines = divide_up(vectors, threads) * plan.length;
   const int64_t as_tiles =
       plan.lines.count() * (plan.length / lanes + 3 * kTile) * 8 / (5 * threads);
-  lanes_are_tiles = as_tiles < as_lines;
-  if (lanes_are_tiles) {
-    strip_lines = 1;
-    grid = depth = kTile;
+  if (scanner.takes_steps && threads <= 2 * plan.lines.count() &&
+      (as_tiles < as_lines || plan.length >= kLongLine * plan.segments)) {
+    lanes_are = LanesAre::Steps;
+    strip_lines = std::min(capacity / plan.length + 1, divide_up(lines.size, threads));
     block_length = capacity;
+    depth = int64_t{1} << 30;
+  } else if (as_tiles < as_lines) {
+    lanes_are = LanesAre::Tiles;
+    strip_lines = 1;
+    grid = kTile;
+    block_length = kTiledElements;
   } else {
     strip_lines =
         round_up(std::min(capacity / plan.length + 1, divide_up(lines.size, threads)), lanes);
-    depth = block_length = capacity / lanes;
+    block_length = capacity / lanes;
+    return;
   }
+  std::fill_n(is_along, ScanPlan::kRoles, true);
 }
 
 void Division::shape_across(const ScanPlan& plan, const BlockScanner& scanner) {
-  const int64_t capacity = kBlockBytes / size_of(scanner.element);
+  const int64_t capacity = kBlockBytes / size_of(scanned[0]);
   bool transposes = false;
   int64_t row_bytes = 0;
   for (int role = 0; role < ScanPlan::kRoles; ++role) {
     if (role == ScanPlan::kInitial) continue;
-    transposes |= lines.stride[role] > 2;
+    transposes |= is_along[role] && lines.stride[role] != 0;
     if (lines.stride[role] != 1) continue;
-    row_bytes = std::max(row_bytes, plan.operand[role].step * size_of(scanner.element));
+    row_bytes = std::max(row_bytes, plan.operand[role].step * size_of(scanned[role]));
   }
   const int64_t rows = transposes ? std::min(plan.length, kTransposedLength) : kStride;
   const int64_t widest = transposes ? std::max(kTransposedStrip, capacity / rows) : kWidestStrip;
   int64_t count = divide_up(lines.size, widest);
   if (plan.lines.count() < 4 * threads * lines.size) {
-    const int64_t bytes = lines.size * size_of(scanner.element) * scanner.cost;
+    const int64_t bytes = lines.size * size_of(scanned[0]) * scanner.cost;
     const int64_t shares = std::clamp<int64_t>(bytes / kNarrowestShare, 1, threads);
     count = divide_up(count, shares) * shares;
   }
   strip_lines = std::min(round_up(divide_up(lines.size, count), 16), lines.size);
   block_length = round_up(std::max(rows, capacity / strip_lines), kStride);
-  // Rows that are a large power of two apart share a cache set, of eight ways for input and output.
-  depth = row_bytes <= kNearRows  ? kTile
-          : row_bytes % 2048 == 0 ? std::max(scanner.lanes, 4)
-                                  : kStride;
+  // Rows that are about a large power of two apart share a cache set, of eight ways for input and
+  // output.
+  const bool share_sets = (row_bytes + 32) % 2048 < 64;
+  depth = row_bytes <= kNearRows || transposes ? kTile
+          : share_sets                         ? std::max(scanner.lanes, 4)
+                                               : kStride;
 }
 
 Division::Division(const ScanPlan& plan, const BlockScanner& scanner) {
@@ -93,29 +131,50 @@ Division::Division(const ScanPlan& plan, const BlockScanner& scanner) {
   for (int role : {ScanPlan::kOutput + 0, ScanPlan::kInput + 0, ScanPlan::kInput + 1}) {
     if (cut < 0) cut = closest_lines(plan, role);
   }
-  along = cut < 0;
+  const bool along = cut < 0;
   cut = std::max(cut, 0);
-  for (int d = 0; d < all.dims && all.dim[cut].size * plan.length < kSmallestStrip; ++d) {
-    if (all.dim[d].size > 4 * all.dim[cut].size) cut = d;
+  const int64_t matrix = all.dim[cut].size * plan.length;
+  const bool has_layers = !along && matrix <= kLargestLayer &&
+                          4 * all.dim[cut].size >= 3 * scanner.lanes &&
+                          continues_axis(plan, cut + 1);
+  for (int d = 0; !has_layers && d < all.dims && all.dim[cut].size * plan.length < kSmallestStrip;
+       ++d) {
+    if (all.dim[d].size > 4 * all.dim[cut].size) {
+      cut = d;
+      gathers = !along;
+    }
   }
   lines = all.dim[cut];
+  for (int role = 0; role < ScanPlan::kRoles; ++role) {
+    const int64_t step = plan.operand[role].step, stride = lines.stride[role];
+    scanned[role] = scanned_dtype(plan, role, scanner.element);
+    is_along[role] = step != 0 && plan.length > 1 && (stride == 0 || step < stride);
+  }
   threads = threads_for(all.count() * plan.length * scanner.cost, kThreadElements);
   along ? shape_along(plan, scanner) : shape_across(plan, scanner);
   strip_lines = std::min(strip_lines, lines.size);
+  if (has_layers) {
+    all_layers = all.dim[cut + 1].size;
+    strip_lines = lines.size;
+    block_length = plan.length;
+    strip_layers =
+        std::min(kBlockBytes / size_of(scanned[0]) / matrix, divide_up(all_layers, threads));
+  }
 
   for (int d = 0; d < all.dims; ++d) {
-    const int64_t scale = d == cut ? strip_lines : 1;
+    const int64_t scale = d == cut ? strip_lines : d == cut + 1 ? strip_layers : 1;
     decltype(strips)::Dim dim{divide_up(all.dim[d].size, scale), {}};
     for (int role = 0; role < ScanPlan::kRoles; ++role) {
       dim.stride[role] = all.dim[d].stride[role] * scale;
     }
     dim.stride[kFirstLine] = d == cut ? scale : 0;
+    dim.stride[kFirstLayer] = has_layers && d == cut + 1 ? scale : 0;
     strips.add(dim);
   }
   if (threads == 1) return;
 
   const int64_t count = strips.count();
-  if (lanes_are_tiles && count < 4 * threads && count % threads != 0) {
+  if (lanes_are_tiles() && count < 4 * threads && count % threads != 0) {
     const int64_t length = round_up(kChainedElements / scanner.cost, kTile);
     chained = plan.length >= 2 * length;
     if (chained) {
@@ -123,8 +182,7 @@ Division::Division(const ScanPlan& plan, const BlockScanner& scanner) {
       return;
     }
   }
-  const bool in_place = plan.operand[ScanPlan::kOutput].data == plan.operand[ScanPlan::kInput].data;
-  if (!lanes_are_tiles && !in_place) {
+  if (!lanes_are_tiles() && !is_in_place(plan)) {
     parts = static_cast<int>(std::clamp<int64_t>(threads / count, 1, kMostParts));
   }
   threads = static_cast<int>(std::min<int64_t>(threads, count * parts));

@@ -7,11 +7,23 @@
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 
+inline bool is_in_place(const ScanPlan& plan) {
+  return plan.operand[ScanPlan::kOutput].data == plan.operand[ScanPlan::kInput].data;
+}
+
 struct Division {
   Division(const ScanPlan& plan, const BlockScanner& scanner);
 
-  bool along;
-  bool lanes_are_tiles = false;  // Then a strip is one line.
+  // For each operand, the dtype that the scanner sees, and whether its steps lie closer together
+  // than its lines.
+  DType scanned[ScanPlan::kRoles];
+  bool is_along[ScanPlan::kRoles];
+  bool gathers = false;  // Whether operands with no unit stride are scanned where they lie.
+
+  LanesAre lanes_are = LanesAre::Lines;
+  bool lanes_are_tiles() const {
+    return lanes_are == LanesAre::Tiles;
+  }  // Then a strip is one line.
   int threads;
   // Threads take a share of the strips each, unless there are too few. Then, if lanes are tiles,
   // they take turns at the blocks. Otherwise each strip is cut in `parts`, one to a thread.
@@ -20,13 +32,16 @@ struct Division {
 
   Layout<ScanPlan::kRoles>::Dim lines;  // The dimension that strips are cut from.
   int64_t strip_lines;
-  // One index per strip. The extra operand counts lines along `lines`.
-  static constexpr int kFirstLine = ScanPlan::kRoles;
-  Layout<ScanPlan::kRoles + 1> strips;
+  // Small matrices that follow each other in memory share a block, as its layers.
+  int64_t all_layers = 1, strip_layers = 1;
+  // One index per strip. The extra operands count lines and layers.
+  static constexpr int kFirstLine = ScanPlan::kRoles, kFirstLayer = kFirstLine + 1;
+  Layout<kFirstLayer + 1> strips;
 
   int64_t grid = kStride;  // Blocks end on a multiple of this...
   int64_t block_length;    // ...so they may be longer than this by up to grid - 1.
-  int64_t depth;  // The most steps that a vector of lanes takes before the next has a turn.
+  // The most steps that a vector of lanes takes before the next has a turn. A power of two.
+  int64_t depth = kTile;
 
  private:
   void shape_along(const ScanPlan& plan, const BlockScanner& scanner);

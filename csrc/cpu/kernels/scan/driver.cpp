@@ -33,8 +33,8 @@ void share_strips(const ScanPlan& plan, const BlockScanner& scanner, const Divis
       worker.enter_strip(strip);
       for (int64_t block = 0; block < end_block; ++block) {
         worker.enter_block(block);
-        if (division.lanes_are_tiles || block < first_block) worker.skip_outputs();
-        if (division.lanes_are_tiles) worker.fold_tiles(worker.prefix());
+        if (division.lanes_are_tiles() || block < first_block) worker.skip_outputs();
+        if (division.lanes_are_tiles()) worker.fold_tiles(worker.prefix());
         if (block >= first_block) worker.write_outputs();
       }
     }

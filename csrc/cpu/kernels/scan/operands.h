@@ -12,12 +12,12 @@ class Operands {
  public:
   using Role = ScanPlan::Role;
 
-  Operands(const ScanPlan& plan, const Division& division, DType element)
-      : plan_(plan), division_(division), element_(element) {}
+  Operands(const ScanPlan& plan, const Division& division) : plan_(plan), division_(division) {}
 
   bool has(int role) const { return plan_.operand[role].data != nullptr; }
-  DType scanned_dtype(int role) const { return role == Role::kPositions ? DType::Int64 : element_; }
+  DType scanned_dtype(int role) const { return division_.scanned[role]; }
   int64_t lines() const { return lines_; }
+  int64_t layers() const { return layers_; }
 
   // take(bytes) gives scratch. A block has at most this many elements.
   template <typename Take>
@@ -29,9 +29,11 @@ class Operands {
   }
 
   void enter_strip(int64_t strip) {
-    int64_t offset[ScanPlan::kRoles + 1];
+    int64_t offset[Division::kFirstLayer + 1];
     division_.strips.locate(strip, 0, offset);
     lines_ = std::min(division_.strip_lines, division_.lines.size - offset[Division::kFirstLine]);
+    layers_ =
+        std::min(division_.strip_layers, division_.all_layers - offset[Division::kFirstLayer]);
     for (int role = 0; role < ScanPlan::kRoles; ++role) {
       if (!has(role)) continue;
       const auto& operand = plan_.operand[role];
@@ -42,7 +44,7 @@ class Operands {
   // The block is `length` steps from `begin`, counted in scan order.
   void enter_block(int64_t begin, int64_t length) {
     lowest_ = plan_.reverse ? plan_.length - begin - length : begin;
-    length_ = length;
+    length_ = length * layers_;
   }
 
   // An input's contents, or a place for an output's.
@@ -51,39 +53,46 @@ class Operands {
     const DType dtype = scanned_dtype(role);
     const bool rounds = role == Role::kInput && rounds_input();
     Matrix used = stored;
-    staged_[role] = rounds || !same_bits(stored.dtype, dtype) || stored.column_stride != 1;
+    staged_[role] = rounds || !same_bits(stored.dtype, dtype) ||
+                    (stored.column_stride != 1 && !division_.gathers);
     if (staged_[role]) {
       // One row of a broadcast input stands for all.
       const bool repeats = role >= Role::kInput && stored.row_stride == 0;
-      const int64_t count = repeats ? 1 : rows();
-      used = {buffer_[role], dtype, repeats ? 0 : columns(), 1};
+      const int64_t count = repeats ? 1 : rows(role), width = columns(role);
+      used = {buffer_[role], dtype, repeats ? 0 : width, 1};
       const Matrix rounded{rounded_, plan_.function.dtype, used.row_stride, 1};
-      if (rounds) copy_matrix(rounded, stored, count, columns());
-      if (role >= Role::kInput) copy_matrix(used, rounds ? rounded : stored, count, columns());
+      if (rounds) copy_matrix(rounded, stored, count, width);
+      if (role >= Role::kInput) copy_matrix(used, rounds ? rounded : stored, count, width);
     }
-    const int64_t bytes = size_of(dtype), row_bytes = used.row_stride * bytes;
-    char* data = static_cast<char*>(used.data);
-    if (!plan_.reverse) return {data, row_bytes};
-    if (division_.along) return {data + (length_ - 1) * bytes, row_bytes};
-    return {data + (length_ - 1) * row_bytes, -row_bytes};
+    Stream stream{static_cast<char*>(used.data), used.column_stride * size_of(dtype),
+                  used.row_stride * size_of(dtype), is_narrow(dtype)};
+    if (is_along(role)) std::swap(stream.lane_bytes, stream.step_bytes);
+    stream.across = stream.lane_bytes == size_of(dtype) && !division_.lanes_are_tiles();
+    if (plan_.reverse) {
+      stream.data += (length_ - 1) * stream.step_bytes;
+      stream.step_bytes = -stream.step_bytes;
+    }
+    return stream;
   }
 
   // Puts an output where it belongs.
   void close(int role) const {
     if (!staged_[role]) return;
-    copy_matrix(in_place(role), {buffer_[role], scanned_dtype(role), columns(), 1}, rows(),
-                columns());
+    copy_matrix(in_place(role), {buffer_[role], scanned_dtype(role), columns(role), 1}, rows(role),
+                columns(role));
   }
 
-  // Row p has the lines' initial values, if piece p starts a segment.
+  // Step p has the lines' initial values, if piece p starts a segment.
   Stream open_initials(const Piece* pieces, int64_t count) const {
     const auto& operand = plan_.operand[Role::kInitial];
-    const Stream rows{buffer_[Role::kInitial], operand.step == 0 ? 0 : lines_ * size_of(element_)};
+    const DType dtype = scanned_dtype(Role::kInitial);
+    const Stream rows{buffer_[Role::kInitial], size_of(dtype),
+                      operand.step == 0 ? 0 : lines_ * size_of(dtype), is_narrow(dtype), true};
     for (int64_t p = 0; p < count; ++p) {
       if (!pieces[p].starts_segment) continue;
       char* from =
           strip_[Role::kInitial] + pieces[p].segment * operand.step * size_of(operand.dtype);
-      copy_matrix({rows.data + p * rows.row_bytes, element_, 0, 1},
+      copy_matrix({rows.data + p * rows.step_bytes, dtype, 0, 1},
                   {from, operand.dtype, 0, division_.lines.stride[Role::kInitial]}, 1, lines_);
       if (operand.step == 0) break;
     }
@@ -94,30 +103,32 @@ class Operands {
   static bool same_bits(DType stored, DType scanned) {
     return stored == scanned || (stored == DType::UInt64 && scanned == DType::Int64);
   }
-
-  // Integers need no such step: wrapping commutes with their sums and products.
-  bool rounds_input() const {
-    const DType dtype = plan_.function.dtype;
-    return !is_integer(dtype) && dtype != element_ && dtype != plan_.operand[Role::kInput].dtype;
+  static bool is_narrow(DType scanned) {
+    return scanned == DType::Float32 || scanned == DType::Complex64;
   }
 
-  // The block as a matrix in the order of its memory, with the contiguous direction as columns.
-  int64_t rows() const { return division_.along ? lines_ : length_; }
-  int64_t columns() const { return division_.along ? length_ : lines_; }
+  // Other casts are those of staging, or exact.
+  bool rounds_input() const {
+    const DType dtype = plan_.function.dtype;
+    return is_half(dtype) && dtype != plan_.operand[Role::kInput].dtype;
+  }
+
+  // An operand's block as a matrix in the order of its memory.
+  bool is_along(int role) const { return division_.is_along[role]; }
+  int64_t rows(int role) const { return is_along(role) ? lines_ : length_; }
+  int64_t columns(int role) const { return is_along(role) ? length_ : lines_; }
   Matrix in_place(int role) const {
     const auto [data, dtype, step] = plan_.operand[role];
     char* first = strip_[role] + lowest_ * step * size_of(dtype);
     const int64_t stride = division_.lines.stride[role];
-    return division_.along ? Matrix{first, dtype, stride, step}
-                           : Matrix{first, dtype, step, stride};
+    return is_along(role) ? Matrix{first, dtype, stride, step} : Matrix{first, dtype, step, stride};
   }
 
   const ScanPlan& plan_;
   const Division& division_;
-  DType element_;
 
   char* strip_[ScanPlan::kRoles];
-  int64_t lines_ = 0, lowest_ = 0, length_ = 0;
+  int64_t lines_ = 0, layers_ = 0, lowest_ = 0, length_ = 0;
 
   char* buffer_[ScanPlan::kRoles];
   char* rounded_ = nullptr;

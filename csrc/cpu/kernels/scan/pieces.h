@@ -28,7 +28,8 @@ class PieceCursor {
 
   void skip(int64_t count) { place_ += count; }
 
-  // Writes pieces of at most `depth` steps, from here to at most `limit`, and returns their end.
+  // Writes pieces from here to at most `limit`, and returns their end. They break at multiples of
+  // `depth` from the start of their segment.
   Piece* cut(int64_t limit, int64_t depth, Piece* piece) {
     const int64_t origin = place_, last_segment = plan_.segments - 1;
     int64_t place = place_, segment = segment_;
@@ -42,7 +43,7 @@ class PieceCursor {
       if (stop == place) break;
       const int64_t number = plan_.reverse ? last_segment - segment : segment;
       do {
-        const int64_t count = std::min(depth, stop - place);
+        const int64_t count = std::min(depth - ((place - begin) & (depth - 1)), stop - place);
         *piece++ = {static_cast<int32_t>(place - origin),
                     static_cast<int32_t>(count),
                     number,

@@ -1,65 +1,42 @@
 // The loops over a block, compiled once for each operator.
 
+#include "cpu/kernels/scan/exact_walk.h"
 #include "cpu/kernels/scan/walk.h"
+#include "cpu/kernels/scan/words.h"
 #include "math/scan/table.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 namespace {
 
-// A state, seen as 64-bit words: by field, then by lane.
-template <typename State>
-struct Words {
-  static constexpr int kFields = sizeof(State) / sizeof(Doubles);
-  Doubles field[kFields];
-
-  // One lane of a state in memory, in every lane.
-  static TORCH_EXT_INLINE State get_lane(const State& state, int lane) {
-    Words words;
-    repeat<kFields>([&](int f) TORCH_EXT_INLINE_LAMBDA {
-      const auto word = load<int64_t>(reinterpret_cast<const int64_t*>(&state) + f * kLanes + lane);
-      words.field[f] = bit_cast<Doubles>(splat<Vector<int64_t>>(word));
-    });
-    return bit_cast<State>(words);
-  }
-
-  static TORCH_EXT_INLINE void set_lane(State& state, int lane, State from) {
-    const auto words = bit_cast<Words>(from);
-    repeat<kFields>([&](int f) TORCH_EXT_INLINE_LAMBDA {
-      store<double>(reinterpret_cast<double*>(&state) + f * kLanes + lane, words.field[f][0]);
-    });
-  }
-
-  // Without a branch, which segments of random lengths would mispredict.
-  static TORCH_EXT_INLINE State choose(bool first, State a, State b) {
-    const auto mask = splat<Vector<int64_t>>(-int64_t{first});
-    auto x = bit_cast<Words>(a), y = bit_cast<Words>(b);
-    repeat<kFields>([&](int f) TORCH_EXT_INLINE_LAMBDA {
-      x.field[f] = bit_cast<Doubles>((bit_cast<Vector<int64_t>>(x.field[f]) & mask) |
-                                     (bit_cast<Vector<int64_t>>(y.field[f]) & ~mask));
-    });
-    return bit_cast<State>(x);
-  }
-};
+// Processors without AVX2 are too rare to be worth the time that further loops take to compile.
+#if defined(__x86_64__) && !defined(__AVX2__)
+constexpr bool kSpecialises = false;
+#else
+constexpr bool kSpecialises = true;
+#endif
 
 template <typename Op>
 class Scanner final : public BlockScanner {
   using State = typename Op::State;
-  using Values = Elements<typename Op::Value>;
-  static constexpr int kPlainFields = sizeof(Op::compress(State{})) / sizeof(Doubles);
+  using Values = Access<typename Op::Value>;
+  // Steps in lanes take about twice the combinations that two passes do.
+  static constexpr bool kTakesSteps = Op::kIsExact && Op::kCost <= 2;
 
  public:
-  Scanner(const Op& op, bool wide) : op_(op), narrow_(Values::kFloating && !wide) {
-    element = !Values::kFloating ? DType::Int64
-              : Values::kComplex ? (wide ? DType::Complex128 : DType::Complex64)
-                                 : (wide ? DType::Float64 : DType::Float32);
+  explicit Scanner(const Op& op) : op_(op) {
+    element = !Values::kFloating    ? DType::Int64
+              : Values::kParts == 2 ? DType::Complex128
+                                    : DType::Float64;
     lanes = kLanes;
     state_bytes = sizeof(State);
     progress_bytes = sizeof(Progress<State>);
-    cost = Words<State>::kFields * Op::kInputs * (Op::kIdentityIsPlain ? 1 : 4);
+    takes_steps = kTakesSteps;
+    tile_bytes = kTile * sizeof(PlainOf<Op>);
+    cost = Op::kCost * Values::kParts;
   }
 
-  void write_outputs(const Block& block) const override { sweep<true>(block); }
-  void skip_outputs(const Block& block) const override { sweep<false>(block); }
+  void write_outputs(const Block& block) const override { sweep<Pass::Write, Pass::Replay>(block); }
+  void skip_outputs(const Block& block) const override { sweep<Pass::Skip, Pass::Record>(block); }
 
   // Every lane does the same work, so that the bits are those that lines get.
   void fold_tiles(const Block& block, const Piece* tiles, void* shared) const override {
@@ -69,13 +46,14 @@ class Scanner final : public BlockScanner {
     const bool is_segmented = tiles[0].segment != tiles[block.width - 1].segment;
     State prefix = *static_cast<State*>(shared);
     for (int64_t v = 0, width = block.width; v * kLanes < width; ++v) {
-      repeat<kLanes>([&](int lane) TORCH_EXT_INLINE_LAMBDA {
-        const int64_t tile = v * kLanes + lane;
+      repeat<kLanes>([&](int line) TORCH_EXT_INLINE_LAMBDA {
+        const int64_t tile = v * kLanes + line;
+        const int lane = Values::lane_of_line(line);
         if (tile >= width) return W::set_lane(progress[v].prefix, lane, op_.identity());
         if (is_segmented && !has_initials) {
           prefix = W::choose(tiles[tile].starts_segment, op_.identity(), prefix);
         } else if (__builtin_expect(tiles[tile].starts_segment, false)) {
-          prefix = W::get_lane(start(block, tile, 0), 0);
+          prefix = W::get_lane(start(block, tile, 0, 1), 0);
         }
         W::set_lane(progress[v].prefix, lane, prefix);
         prefix = op_.settle(op_.combine(prefix, W::get_lane(progress[v].running, lane)));
@@ -85,79 +63,125 @@ class Scanner final : public BlockScanner {
   }
 
  private:
-  // A branch on the format shows only in the cheapest operators, which get a loop for each.
-  template <bool kWrites>
+  // Some vectors of a block, with the same number of lanes in use.
+  struct Vectors {
+    int64_t first_lane, count;
+    int lanes;
+    Progress<State>* progress;
+  };
+  using Loop = void (Scanner::*)(const Block&, const Vectors&) const;
+
+  template <Pass kOfLines, Pass kOfTiles>
   void sweep(const Block& block) const {
-    if constexpr (kPlainFields <= 2 && Op::kInputs == 1 && Op::kIdentityIsPlain &&
-                  (!Values::kComplex || !Op::kFloatsArePlain)) {
-      const auto with_direction = [&](auto narrow) {
-        if (!block.along)
-          return sweep<kWrites>(op_, block, std::false_type{}, narrow, block.reverse);
-        if (block.reverse)
-          return sweep<kWrites>(op_, block, std::true_type{}, narrow, std::true_type{});
-        return sweep<kWrites>(op_, block, std::true_type{}, narrow, std::false_type{});
-      };
-      if constexpr (Values::kFloating) {
-        if (narrow_) return with_direction(std::true_type{});
-      }
-      with_direction(std::false_type{});
-    } else {
-      sweep<kWrites>(op_, block, block.along, narrow_, block.reverse);
+    if constexpr (kTakesSteps) {
+      if (block.lanes_are == LanesAre::Steps)
+        return ExactWalk<Op, kOfLines == Pass::Write>::run(op_, block);
     }
+    const auto run = [&](const Vectors& vectors) {
+      const Loop loop = block.lanes_are == LanesAre::Tiles
+                            ? loop_for<kOfTiles>(block, vectors.lanes)
+                            : loop_for<kOfLines>(block, vectors.lanes);
+      (this->*loop)(block, vectors);
+    };
+    auto* progress = static_cast<Progress<State>*>(block.progress);
+    const int64_t full = block.width / kLanes;
+    int rest = block.width % kLanes;
+    if (full > 0) run({0, full, kLanes, progress});
+    if (rest == 0) return;
+    // A last vector that shares lines with the one before is faster than a partly empty one.
+    if (full > 0 && !block.in_place && block.lanes_are == LanesAre::Lines) rest = kLanes;
+    run({block.width - rest, 1, rest, progress + full});
   }
 
-  template <bool kWrites, typename Along, typename Narrow, typename Reverse>
-  __attribute__((noinline)) void sweep(const Op op, const Block& original, Along along,
-                                       Narrow narrow, Reverse reverse) const {
-    const Block block = original;  // Stores cannot alias a copy.
-    for (int64_t p = 0; p < block.piece_count; ++p) {
-      const Piece piece = block.pieces[p];
-      auto* kept = static_cast<Progress<State>*>(block.progress);
-      for (int64_t lane = 0; lane < block.width; lane += kLanes, ++kept) {
-        Progress<State> progress{op.identity(), op.identity(), true};
-        progress.prefix = piece.starts_segment ? start(block, p, lane) : kept->prefix;
-        if (piece.phase != 0) {
-          progress.running = kept->running;
-          progress.is_plain = kept->is_plain;
+  // Branches on the format show only in the cheaper operators, which get a loop for the usual ones.
+  template <Pass kPass>
+  static Loop loop_for(const Block& block, int lanes) {
+    if constexpr (kSpecialises && Op::kCost * Values::kParts <= (kPass == Pass::Skip ? 2 : 4)) {
+      bool is_across = true, is_apart = true, is_narrow = true, is_wide = true;
+      for (const Stream* stream :
+           {&block.output, &block.positions, &block.input[0], &block.input[1], &block.input[2]}) {
+        if (stream->data == nullptr) continue;
+        (stream->across ? is_apart : is_across) = false;
+        if (stream != &block.positions) (stream->narrow ? is_wide : is_narrow) = false;
+      }
+      if (is_across || is_apart) {
+        if constexpr (Op::kInputs > 1) {
+          return loop_for<kPass, Known::Varies>(block, lanes);
+        } else {
+          if constexpr (Values::kFloating && !std::is_same_v<Op, DoubleSum<typename Op::Value>>) {
+            if (is_narrow) return loop_for<kPass, Known::Yes>(block, lanes);
+          }
+          if constexpr (!Values::kFloating || !std::is_same_v<Op, Sum<typename Op::Value>>) {
+            if (is_wide) return loop_for<kPass, Known::No>(block, lanes);
+          }
         }
-        Walk<Op, kWrites>(op, block, original, {along, narrow, reverse}, lane).run(piece, progress);
-        if (kWrites && piece.ends_segment) continue;
-        kept->prefix = progress.prefix;
-        kept->running = progress.running;
-        kept->is_plain = progress.is_plain;
+      }
+    }
+    constexpr bool kOfTiles = kPass == Pass::Record || kPass == Pass::Replay;
+    return &Scanner::loop<kPass, Format<kOfTiles ? Known::No : Known::Varies, Known::Varies>>;
+  }
+
+  template <Pass kPass, Known kNarrow>
+  static Loop loop_for(const Block& block, int lanes) {
+    using Apart = Format<Known::No, kNarrow>;
+    if constexpr (kPass == Pass::Write || kPass == Pass::Skip) {
+      if (block.output.across) {
+        return lanes == kLanes ? &Scanner::loop<kPass, Format<Known::Yes, kNarrow, Known::Yes>>
+                               : &Scanner::loop<kPass, Format<Known::Yes, kNarrow, Known::No>>;
+      }
+    }
+    if constexpr (kPass == Pass::Write) {
+      const Piece& first = *block.pieces;
+      if (block.piece_count == 1 && first.starts_segment && first.ends_segment &&
+          block.initials.data == nullptr) {
+        return &Scanner::loop<Pass::WriteWhole, Apart>;
+      }
+    }
+    return &Scanner::loop<kPass, std::conditional_t<kPass == Pass::Skip, AnyFormat, Apart>>;
+  }
+
+  template <Pass kPass, typename Format>
+  void loop(const Block& block, const Vectors& vectors) const {
+    constexpr bool kIsGeneral = kPass == Pass::Write || kPass == Pass::Skip;
+    const auto [first_lane, count, lanes, progress] = vectors;
+    const Walk<Op, kPass, Format> walk(op_, block, lanes);
+    const Piece* pieces = block.pieces;
+    const int64_t piece_count = kIsGeneral ? block.piece_count : 1;
+    // Processors prefetch only so many lines at once.
+    const int64_t group = Format::across == Known::No && piece_count > 2 ? 1 : count;
+    for (int64_t layer = 0, shift = 0; layer < block.layers; ++layer, shift += block.layer_steps) {
+      for (int64_t first = 0; first < count; first += group) {
+        const int64_t lane = first_lane + first * kLanes;
+        for (int64_t p = 0; p < piece_count; ++p) {
+          for (int64_t v = 0; kIsGeneral && pieces[p].starts_segment && v < group; ++v) {
+            progress[first + v].prefix = start(block, p, lane + v * kLanes, lanes);
+          }
+          walk.run(pieces[p], shift, lane, group, progress + first);
+        }
       }
     }
   }
 
-  TORCH_EXT_INLINE State start(const Block& block, int64_t piece, int64_t lane) const {
+  TORCH_EXT_INLINE State start(const Block& block, int64_t piece, int64_t lane, int lanes) const {
     if constexpr (Op::kTakesInitial) {
       if (block.initials.data != nullptr) {
-        const char* row = block.initials.data + piece * block.initials.row_bytes;
-        const auto values = Values::read(row + lane * Values::bytes(narrow_), WholeRow{}, narrow_);
-        return op_.start(block.along ? shuffle<InOrder<typename Op::Value>>(values, values)
-                                     : values);
+        const Access<typename Op::Value, Format<Known::Yes, Known::Varies>> initials(block.initials,
+                                                                                     lanes);
+        char* at = initials.at(lane, piece);
+        return op_.start(initials.template read<1>(at).step[0]);
       }
     }
     return op_.identity();
   }
 
   Op op_;
-  bool narrow_;
 };
 
 }  // namespace
 
 void with_scanner(const ScanPlan& plan, void (*run)(const ScanPlan&, const BlockScanner&)) {
-  // A gate, a weight or an index keeps its precision even where the result is narrower.
-  const auto is_double = [](DType dtype) {
-    return dtype == DType::Float64 || dtype == DType::Complex128;
-  };
-  const bool wide = is_double(plan.function.dtype) ||
-                    is_double(plan.operand[ScanPlan::kInput + 1].dtype) ||
-                    is_double(plan.operand[ScanPlan::kInput + 2].dtype) ||
-                    (plan.function.kind == ScanKind::RecordSum && plan.length > 1 << 24);
   with_scan_operator<Doubles>(plan.function,
-                              [&](auto op) { run(plan, Scanner<decltype(op)>(op, wide)); });
+                              [&](auto op) { run(plan, Scanner<decltype(op)>(op)); });
 }
 
 }  // namespace torch_ext::cpu::TORCH_EXT_ISA

@@ -1,7 +1,7 @@
-// Takes one vector of lanes through the steps of a piece.
+// Takes vectors of lanes through the steps of a piece.
 #pragma once
 
-#include "cpu/kernels/scan/squares.h"
+#include "cpu/kernels/scan/access.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 
@@ -12,151 +12,229 @@ struct Progress {
   bool is_plain;  // Whether the operator's shortcut has held for this tile so far.
 };
 
-template <typename Op, bool kWrites>
+enum class Pass {
+  Write,
+  WriteWhole,  // Of a whole segment with no initial value, which needs no progress.
+  Skip,
+  Record,  // Skips, and leaves the tile's states...
+  Replay,  // ...from which this writes.
+};
+
+template <typename Op>
+using PlainOf = decltype(Op::compress(typename Op::State{}));
+
+template <typename Op, Pass kPass, typename Format = AnyFormat>
 class Walk {
   using State = typename Op::State;
   using Value = typename Op::Value;
   using Inputs = typename Op::Inputs;
   using Position = typename Op::Position;
+  using Plain = PlainOf<Op>;
+
+  static constexpr bool kWrites = kPass != Pass::Skip && kPass != Pass::Record;
+  static constexpr bool kWhole = kPass == Pass::WriteWhole;
+  // Where grouping makes no difference, a tile goes on from its prefix, which spares each output
+  // a combination.
+  static constexpr bool kContinues = Op::kIsExact && (kPass == Pass::Write || kWhole);
 
  public:
-  // `block` is a copy of `original` that the caller keeps in registers.
-  TORCH_EXT_INLINE Walk(const Op& op, const Block& block, const Block& original, Format format,
-                        int64_t lane)
-      : op_(op), block_(block), original_(original), format_(format), lane_(lane) {}
+  // Each vector has `lanes` in use.
+  TORCH_EXT_INLINE Walk(const Op& op, const Block& block, int lanes)
+      : op_(op),
+        block_(block),
+        lanes_(lanes),
+        exclusive_(!Op::kWritesPositions && block.exclusive),
+        has_last_input_(Op::kInputs < 3 || block.input[2].data != nullptr),
+        direction_(splat<Position>(block.reverse ? -1 : 1)),
+        output_(block.output, lanes),
+        positions_(block.positions, lanes) {
+    has_squares_ =
+        !kWrites || (output_.has_squares() && (!Op::kWritesPositions || positions_.has_squares()));
+    repeat<Op::kInputs>([&](int k) TORCH_EXT_INLINE_LAMBDA {
+      input_[k] = {block.input[k], lanes};
+      if (has_input(k)) has_squares_ &= input_[k].has_squares();
+      if (k < 2) has_wide_input_ |= !input_[k].is_narrow();
+    });
+  }
 
-  TORCH_EXT_INLINE void run(const Piece& piece, Progress<State>& progress) const {
-    const int64_t last = piece.begin + piece.count;
-    for (int64_t step = piece.begin, phase = piece.phase;; phase = 0) {
-      const int64_t tile_end = step + kTile - phase, end = std::min(last, tile_end);
-      if (phase == 0) {
-        progress.running = op_.identity();
-        progress.is_plain = true;
+  // For each vector from the one at `lane`. The piece lies `shift` steps on, in a later layer.
+  TORCH_EXT_INLINE void run(const Piece piece, int64_t shift, int64_t lane, int64_t vectors,
+                            Progress<State>* kept) const {
+    const int64_t end = shift + piece.begin + piece.count;
+    const bool starts_tile = (kPass != Pass::Write && kPass != Pass::Skip) || piece.phase == 0;
+    const bool ends_tile = piece.phase + piece.count == kTile && !piece.ends_segment;
+    Place first = place_of(lane, shift + piece.begin);
+    first.position += block_.origin + (block_.reverse ? -piece.begin : piece.begin);
+    for (; vectors > 0; --vectors, ++kept, lane += kLanes, to_next_vector(first)) {
+      State prefix = kWhole ? op_.identity() : kept->prefix;
+      State running = kContinues ? prefix : op_.identity();
+      bool is_plain = kPass != Pass::Replay || !Op::kHasPlainCase || kept->is_plain;
+      if (!starts_tile) {
+        running = kContinues ? op_.combine(prefix, kept->running) : kept->running;
+        is_plain = !Op::kHasPlainCase || kept->is_plain;
       }
-      if (!Op::kHasPlainCase || progress.is_plain)
-        step = run_plain(step, end, phase == 0, progress);
+      int left = piece.count;
+      if (__builtin_expect(is_plain, true)) {
+        Place place = first;
+        if (kPass == Pass::Record) place.position += load<Position>(block_.leads + lane);
+        place.states = static_cast<Plain*>(block_.states) + lane / kLanes * kTile;
+        Plain plain = op_.compress(running);
+        const int fresh = starts_tile && exclusive_ ? left : 0;
+        if (has_squares_) run_plain<kLanes>(place, left, fresh, prefix, plain);
+        run_plain<1>(place, left, fresh, prefix, plain);
+        if (Op::kIdentityIsPlain || left != piece.count) running = op_.expand(plain);
+      }
       if constexpr (Op::kHasPlainCase) {
-        if (__builtin_expect(step < end, false)) {
-          progress.is_plain = false;
-          // Copies, so that the progress itself never has to live in memory.
-          const State prefix = progress.prefix;
-          State running = progress.running;
-          Walk<Op, true>::run_general(op_, original_, format_, lane_, step, end,
-                                      kWrites ? &prefix : nullptr, running);
-          progress.running = running;
+        if (__builtin_expect(left > 0, false)) {
+          // Copies, so that the states never have to live in memory.
+          State copies[] = {prefix, running};
+          Walk<Op, Pass::Write>::run_general(op_, block_, lanes_, lane, end - left, end,
+                                             kWrites ? &copies[0] : nullptr, copies[1]);
+          prefix = copies[0];
+          running = copies[1];
         }
       }
-      if (end < tile_end || (end == last && piece.ends_segment)) return;
-      progress.prefix = op_.settle(op_.combine(progress.prefix, progress.running));
-      if (end == last) return;
-      step = end;
+      if (kWhole || kPass == Pass::Replay) continue;
+      if (ends_tile) {
+        kept->prefix = kContinues ? running : op_.settle(op_.combine(prefix, running));
+      } else {
+        if (kContinues) kept->prefix = op_.identity();
+        kept->running = running;
+        if (Op::kHasPlainCase) kept->is_plain = left == 0;
+      }
     }
   }
 
  private:
-  friend class Walk<Op, !kWrites>;
+  template <typename, Pass, typename>
+  friend class Walk;
 
-  struct InputSquares {
-    TORCH_EXT_INLINE InputSquares(const Block& block, const Window& window) {
-      repeat<Op::kInputs>([&](int k) TORCH_EXT_INLINE_LAMBDA {
-        const bool absent = k == 2 && block.input[k].data == nullptr;
-        square[k] = absent ? Square<Value>{} : window.read<Value>(block.input[k]);
-      });
-    }
-    TORCH_EXT_INLINE const Inputs& at(int i) {
-      repeat<Op::kInputs>([&](int k) TORCH_EXT_INLINE_LAMBDA { inputs[k] = square[k].row[i]; });
-      return inputs;
-    }
-    Square<Value> square[Op::kInputs];
-    Inputs inputs;
+  struct Place {
+    char *input[Op::kInputs], *output, *positions;
+    Position position;
+    Plain* states;
   };
 
-  TORCH_EXT_INLINE Window window_at(int64_t step, int64_t end) const {
-    return {lane_, step, block_.width - lane_, end - step, format_};
+  TORCH_EXT_INLINE Place place_of(int64_t lane, int64_t step) const {
+    Place place{{}, output_.at(lane, step), positions_.at(lane, step), Position{}, nullptr};
+    repeat<Op::kInputs>([&](int k)
+                            TORCH_EXT_INLINE_LAMBDA { place.input[k] = input_[k].at(lane, step); });
+    return place;
   }
 
-  TORCH_EXT_INLINE Position position_at(int64_t step) const {
-    Position lead = splat<Position>(step);
-    if (block_.leads != nullptr) lead += load<Position>(block_.leads + lane_);
-    return format_.reverse ? block_.origin - lead : block_.origin + lead;
+  TORCH_EXT_INLINE void to_next_vector(Place& place) const {
+    repeat<Op::kInputs>([&](int k)
+                            TORCH_EXT_INLINE_LAMBDA { input_[k].to_next_vector(place.input[k]); });
+    output_.to_next_vector(place.output);
+    positions_.to_next_vector(place.positions);
   }
 
-  // Returns where it stopped: at the end, or before the square in which the shortcut failed.
-  TORCH_EXT_INLINE int64_t run_plain(const int64_t begin, int64_t end, bool starts_tile,
-                                     Progress<State>& progress) const {
-    using Plain = decltype(Op::compress(State{}));
-    Plain running = op_.compress(progress.running);
-    const State prefix = progress.prefix;
-    int64_t step = begin;
-    do {
-      const Window window = window_at(step, end);
-      InputSquares inputs(block_, window);
-      const Position position = position_at(step);
-      auto holds = Doubles{} == Doubles{};
-      Plain states[kLanes + 1] = {running};
-      repeat<kLanes>([&](int i) TORCH_EXT_INLINE_LAMBDA {
-        const State term =
-            op_.template lift<true>(inputs.at(i), position + (format_.reverse ? -i : i));
-        const State state = op_.combine(op_.expand(states[i]), term);
-        states[i + 1] = op_.compress(Op::kHasPlainCase ? state : op_.settle(state));
-        if (i % 4 == 3 || i == kLanes - 1) holds &= op_.stays_plain(state);
+  TORCH_EXT_INLINE bool has_input(int k) const { return k < 2 || has_last_input_; }
+
+  template <int kSteps>
+  TORCH_EXT_INLINE void read(Place& place, Inputs (&inputs)[kSteps]) const {
+    repeat<Op::kInputs>([&](int k) TORCH_EXT_INLINE_LAMBDA {
+      const auto values =
+          has_input(k) ? input_[k].template read<kSteps>(place.input[k]) : Steps<Value, kSteps>{};
+      repeat<kSteps>([&](int i) TORCH_EXT_INLINE_LAMBDA { inputs[i][k] = values.step[i]; });
+    });
+  }
+
+  template <int kSteps>
+  TORCH_EXT_INLINE bool shortcut_holds(const Inputs (&inputs)[kSteps],
+                                       const Plain (&states)[kSteps + 1], int left) const {
+    auto holds = Doubles{} == Doubles{};
+    if constexpr (Op::kHasPlainCase) {
+      // Every fourth state is enough, so the last three of a segment need no check.
+      const bool is_near_end = kWhole && kSteps == 1 && __builtin_expect(left < 4, true);
+      if (is_near_end && Op::kFloatsArePlain && !has_wide_input_) return true;
+      repeat<kSteps>([&](int i) TORCH_EXT_INLINE_LAMBDA {
+        if (is_near_end || (i % 4 != 3 && i != kSteps - 1)) return;
+        holds &= op_.stays_plain(op_.expand(states[i + 1]));
       });
-      if constexpr (Op::kHasPlainCase) {
-        if (!(Op::kFloatsArePlain && format_.narrow)) {
-          repeat<kLanes>([&](int i)
-                             TORCH_EXT_INLINE_LAMBDA { holds &= op_.is_plain(inputs.at(i)); });
-        }
-        if (__builtin_expect(!all_lanes(holds), false)) break;
+      if (!Op::kFloatsArePlain || has_wide_input_) {
+        repeat<kSteps>([&](int i) TORCH_EXT_INLINE_LAMBDA { holds &= op_.is_plain(inputs[i]); });
       }
-      running = states[kLanes];
-      if constexpr (kWrites) {
-        if (!block_.exclusive) {
-          repeat<kLanes>([&](int i) TORCH_EXT_INLINE_LAMBDA { states[i] = states[i + 1]; });
-        }
-        Square<Value> values;
-        Square<Position> positions;
-        repeat<kLanes>([&](int i) TORCH_EXT_INLINE_LAMBDA {
-          State state = op_.combine(prefix, op_.expand(states[i]));
-          if (!Op::kIdentityIsPlain && i == 0 && block_.exclusive && starts_tile && step == begin) {
-            state = prefix;
-          }
-          values.row[i] = op_.project(state, inputs.at(i));
-          if constexpr (Op::kWritesPositions) positions.row[i] = state.position;
-        });
-        window.write(block_.output, values);
-        if constexpr (Op::kWritesPositions) window.write(block_.positions, positions);
-      }
-    } while ((step += kLanes) < end);
-    if (step != begin) progress.running = op_.expand(running);
-    return step;
+    }
+    return all_lanes(holds);
   }
 
-  // Rare, so one rolled-up copy serves every format and both passes.
-  __attribute__((noinline)) static void run_general(const Op op, const Block& block, Format format,
+  // Takes kSteps at a time, while that many are left and the shortcut holds. With `fresh` left, an
+  // output is the prefix alone.
+  template <int kSteps>
+  TORCH_EXT_INLINE void run_plain(Place& place, int& left, int fresh, const State prefix,
+                                  Plain& running) const {
+    for (; left >= kSteps; left -= kSteps) {
+      Inputs inputs[kSteps];
+      Place next = place;
+      read(next, inputs);
+      Plain states[kSteps + 1] = {running};
+      repeat<kSteps>([&](int i) TORCH_EXT_INLINE_LAMBDA {
+        if (kPass == Pass::Replay) return void(states[i + 1] = *next.states++);
+        const State state =
+            op_.combine(op_.expand(states[i]), op_.template lift<true>(inputs[i], next.position));
+        next.position += direction_;
+        states[i + 1] = op_.compress(Op::kHasPlainCase ? state : op_.settle(state));
+        if (kPass == Pass::Record) *next.states++ = states[i + 1];
+      });
+      if (kPass != Pass::Replay && __builtin_expect(!shortcut_holds(inputs, states, left), false))
+        return;
+      running = states[kSteps];
+      if constexpr (kWrites) {
+        if (__builtin_expect(!exclusive_, true)) {
+          repeat<kSteps>([&](int i) TORCH_EXT_INLINE_LAMBDA { states[i] = states[i + 1]; });
+        }
+        Steps<Value, kSteps> values;
+        Steps<Position, kSteps> positions;
+        const auto project = [&](const State prefix) TORCH_EXT_INLINE_LAMBDA {
+          repeat<kSteps>([&](int i) TORCH_EXT_INLINE_LAMBDA {
+            State state = op_.expand(states[i]);
+            if (!kContinues) state = op_.combine(prefix, state);
+            if (!Op::kIdentityIsPlain && i == 0 && left == fresh) state = prefix;
+            values.step[i] = op_.project(state, inputs[i]);
+            if constexpr (Op::kWritesPositions) positions.step[i] = state.position;
+          });
+        };
+        if (__builtin_expect(all_lanes(op_.is_plain_prefix(prefix)), true)) {
+          project(op_.expand(op_.compress(prefix)));
+        } else {
+          project(prefix);
+        }
+        output_.write(next.output, values);
+        if constexpr (Op::kWritesPositions) positions_.write(next.positions, positions);
+      }
+      place = next;
+    }
+  }
+
+  // Rare, so one copy serves every format and both passes.
+  __attribute__((noinline)) static void run_general(const Op op, const Block& block, int lanes,
                                                     int64_t lane, int64_t step, int64_t end,
                                                     const State* prefix, State& running) {
     static_assert(!Op::kWritesPositions);
+    const Walk walk(op, block, lanes);
+    Place place = walk.place_of(lane, step);
     State state = running;
-    for (; step < end; step += kLanes) {
-      const Window window{lane, step, block.width - lane, end - step, format};
-      InputSquares inputs(block, window);
-      Square<Value> values;
-      _Pragma("GCC unroll 1") for (int i = 0; i < kLanes; ++i) {
-        const State before = state;
-        state = op.settle(op.combine(state, op.template lift<false>(inputs.at(i), Position{})));
-        if (prefix == nullptr) continue;
-        values.row[i] =
-            op.project(op.combine(*prefix, block.exclusive ? before : state), inputs.at(i));
-      }
-      if (prefix != nullptr) window.write(block.output, values);
+    for (; step < end; ++step) {
+      Inputs inputs[1];
+      walk.read(place, inputs);
+      const State before = state;
+      state = op.settle(op.combine(state, op.template lift<false>(inputs[0], Position{})));
+      if (prefix == nullptr) continue;
+      const State shown = op.combine(*prefix, walk.exclusive_ ? before : state);
+      walk.output_.write(place.output, Steps<Value, 1>{op.project(shown, inputs[0])});
     }
     running = state;
   }
 
-  const Op& op_;
-  const Block &block_, &original_;
-  Format format_;
-  int64_t lane_;
+  // Copies, which no store can alias.
+  const Op op_;
+  const Block& block_;
+  int lanes_;
+  bool exclusive_, has_last_input_, has_squares_, has_wide_input_ = false;
+  Position direction_;
+  Access<Value, Format> input_[Op::kInputs], output_;
+  Access<Position, Format> positions_;
 };
 
 }  // namespace torch_ext::cpu::TORCH_EXT_ISA

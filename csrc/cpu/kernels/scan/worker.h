@@ -53,7 +53,7 @@ void move_tiles(char* line, int64_t length, char* rows, const Piece* tiles, int6
 
 // Without segments, tiles are scanned where they lie, and a last short one is a block of its own.
 inline bool has_tail_block(const ScanPlan& plan, const Division& division) {
-  return division.lanes_are_tiles && plan.offsets == nullptr &&
+  return division.lanes_are_tiles() && plan.offsets == nullptr &&
          plan.length % division.block_length > kTile && plan.length % kTile != 0;
 }
 
@@ -71,9 +71,11 @@ class Worker {
       : plan_(plan),
         scanner_(scanner),
         division_(division),
-        operands_(plan, division, scanner.element),
+        operands_(plan, division),
         cursor_(plan, division.grid) {
-    block_.along = division.along;
+    block_.lanes_are = division.lanes_are;
+    block_.in_place = is_in_place(plan);
+    block_.layer_steps = plan.length;
     block_.reverse = plan.reverse;
     block_.exclusive = plan.exclusive;
     lay_out(thread_scratch(lay_out(nullptr)));
@@ -89,7 +91,7 @@ class Worker {
     for (int role = 0; role < ScanPlan::kRoles; ++role) {
       if (role == Role::kInitial || !operands_.has(role)) continue;
       stream(role) = line_[role] = operands_.open(role);
-      if (division_.lanes_are_tiles) fold_into_rows(role);
+      if (division_.lanes_are_tiles()) fold_into_rows(role);
     }
     if (operands_.has(Role::kInitial))
       block_.initials = operands_.open_initials(pieces_, piece_count_);
@@ -117,14 +119,16 @@ class Worker {
       return start;
     };
     const int64_t length = std::min(plan_.length, division_.block_length + division_.grid);
-    const int64_t pieces =
-        std::min(length, length / std::min<int64_t>(division_.depth, kTile) + 1 + plan_.segments);
-    const bool tiles = division_.lanes_are_tiles;
-    const int64_t vectors = (tiles ? pieces : division_.strip_lines) / scanner_.lanes + 1;
+    const int64_t pieces = std::min(length, length / division_.depth + 2 + plan_.segments);
+    const bool tiles = division_.lanes_are_tiles();
+    const int64_t lanes = division_.lanes_are == LanesAre::Steps ? 1 : scanner_.lanes;
+    const int64_t vectors = (tiles ? pieces : division_.strip_lines) / lanes + 1;
     pieces_ = reinterpret_cast<Piece*>(take(pieces * sizeof(Piece)));
     block_.progress = take(vectors * scanner_.progress_bytes);
-    operands_.take_buffers(take, length * division_.strip_lines + scanner_.lanes);
+    operands_.take_buffers(
+        take, length * division_.strip_lines * division_.strip_layers + scanner_.lanes);
     if (!tiles) return used;
+    block_.states = take(vectors * scanner_.tile_bytes);
     prefix_ = take(scanner_.state_bytes);
     leads_ = reinterpret_cast<int64_t*>(take((pieces + scanner_.lanes) * sizeof(int64_t)));
     for (int role = 0; role < ScanPlan::kRoles && plan_.offsets != nullptr; ++role) {
@@ -158,9 +162,10 @@ class Worker {
       length_ = cursor_.place() - begin;
       block_.pieces = pieces_;
       block_.piece_count = piece_count_;
-      if (division_.lanes_are_tiles) give_each_lane_a_tile();
+      if (division_.lanes_are_tiles()) give_each_lane_a_tile();
     }
-    if (!division_.lanes_are_tiles) block_.width = operands_.lines();
+    if (!division_.lanes_are_tiles()) block_.width = operands_.lines();
+    block_.layers = operands_.layers();
     block_.origin = plan_.reverse ? plan_.length - 1 - begin : begin;
     operands_.enter_block(begin, length_);
   }
@@ -168,7 +173,7 @@ class Worker {
   void give_each_lane_a_tile() {
     int32_t longest = 0;
     for (int64_t i = 0; i < piece_count_; ++i) {
-      leads_[i] = pieces_[i].begin;
+      leads_[i] = plan_.reverse ? -pieces_[i].begin : pieces_[i].begin;
       longest = std::max(longest, pieces_[i].count);
     }
     is_ragged_ = length_ != piece_count_ * longest;
@@ -180,12 +185,14 @@ class Worker {
   }
 
   void fold_into_rows(int role) {
-    const int64_t bytes = size_of(operands_.scanned_dtype(role));
+    Stream& tiles = stream(role);
     if (is_ragged_) {
-      stream(role) = {rows_[role] + (plan_.reverse ? (kTile - 1) * bytes : 0), kTile * bytes};
+      const int64_t bytes = size_of(operands_.scanned_dtype(role));
+      tiles.data = rows_[role] + (plan_.reverse ? (kTile - 1) * bytes : 0);
+      tiles.lane_bytes = kTile * bytes;
       if (role >= Role::kInput) move_ragged<true>(role);
     } else {
-      stream(role).row_bytes = (plan_.reverse ? -bytes : bytes) * one_tile_.count;
+      tiles.lane_bytes = tiles.step_bytes * one_tile_.count;
     }
   }
 

@@ -1,0 +1,242 @@
+// Moves an operator's values between memory and its 64-bit lanes.
+#pragma once
+
+#include <algorithm>
+#include <cstdlib>
+#include <utility>
+
+#include "cpu/kernels/scan/block.h"
+#include "cpu/kernels/vector.h"
+#include "math/complex.h"
+
+namespace torch_ext::cpu::TORCH_EXT_ISA {
+
+using Doubles = Vector<double>;
+constexpr int kLanes = kLanesOf<Doubles>;
+
+template <typename Body, int... kIndex>
+TORCH_EXT_INLINE void repeat(Body& body, std::integer_sequence<int, kIndex...>) {
+  (body(kIndex), ...);
+}
+
+// Calls body(0) to body(kCount - 1). A loop would be unrolled too late for the arrays that it
+// indexes to become registers.
+template <int kCount, typename Body>
+TORCH_EXT_INLINE void repeat(Body body) {
+  repeat(body, std::make_integer_sequence<int, kCount>{});
+}
+
+template <int kCount, typename Body>
+TORCH_EXT_INLINE void repeat_downwards(Body body) {
+  repeat<kCount>([&](int i) TORCH_EXT_INLINE_LAMBDA { body(kCount - 1 - i); });
+}
+
+// Consecutive steps of a vector of lanes: one, or a square of kLanes.
+template <typename Value, int kSteps>
+struct Steps {
+  Value step[kSteps];
+};
+
+// Swaps the off-diagonal blocks, kSpan lanes wide, of two rows.
+template <int kSpan, int kRow>
+struct Exchange {
+  static constexpr int source(int lane) {
+    return (lane & kSpan ? kLanes + lane - kSpan : lane) + kRow * kSpan;
+  }
+};
+
+template <int kSpan = 1, typename V>
+TORCH_EXT_INLINE Steps<V, kLanes> transposed(Steps<V, kLanes> square) {
+  if constexpr (kSpan == kLanes) {
+    return square;
+  } else {
+    repeat<kLanes>([&](int i) TORCH_EXT_INLINE_LAMBDA {
+      if (i & kSpan) return;
+      const V a = square.step[i], b = square.step[i | kSpan];
+      square.step[i] = shuffle<Exchange<kSpan, 0>>(a, b);
+      square.step[i | kSpan] = shuffle<Exchange<kSpan, 1>>(a, b);
+    });
+    return transposed<2 * kSpan>(square);
+  }
+}
+
+template <typename V>
+TORCH_EXT_INLINE Steps<V, kLanes> reversed(Steps<V, kLanes> square) {
+  Steps<V, kLanes> result;
+  repeat<kLanes>([&](int i)
+                     TORCH_EXT_INLINE_LAMBDA { result.step[i] = square.step[kLanes - 1 - i]; });
+  return result;
+}
+
+// What is known of all the streams of a block. Each unknown costs a branch in the inner loop.
+enum class Known { No, Yes, Varies };
+template <Known kAcross, Known kNarrow, Known kFull = Known::Varies>
+struct Format {
+  static constexpr Known across = kAcross, narrow = kNarrow;
+  static constexpr Known full = kFull;  // Whether every lane is in use.
+};
+using AnyFormat = Format<Known::Varies, Known::Varies>;
+
+// A stream, for vectors that have the same number of lanes in use. The others hold zero, or a copy
+// of the last.
+template <typename Value, typename Format = AnyFormat>
+class Access {
+  using V = LaneOf<Value>;
+
+ public:
+  static constexpr int kParts = sizeof(Value) / sizeof(V);
+  static constexpr bool kFloating = std::is_same_v<V, Doubles>;
+
+  // Splitting complex numbers is cheapest if two halves of the lines take alternate lanes.
+  static constexpr int lane_of_line(int line) {
+    return kParts * line % kLanes + kParts * line / kLanes;
+  }
+
+  Access() = default;
+  TORCH_EXT_INLINE Access(const Stream& stream, int lanes) : stream_(stream), lanes_(lanes) {
+    repeat<kLanes>([&](int i) TORCH_EXT_INLINE_LAMBDA {
+      offset_[i] = i == 0 ? 0 : std::min(i, lanes - 1) * stream.lane_bytes;
+    });
+  }
+
+  TORCH_EXT_INLINE bool is_narrow() const {
+    return kFloating && resolve(Format::narrow, stream_.narrow);
+  }
+  TORCH_EXT_INLINE bool has_squares() const {
+    return is_across() || (kParts == 1 && std::abs(stream_.step_bytes) == (is_narrow() ? 4 : 8));
+  }
+
+  TORCH_EXT_INLINE char* at(int64_t lane, int64_t step) const {
+    return stream_.data + lane * stream_.lane_bytes + step * stream_.step_bytes;
+  }
+  TORCH_EXT_INLINE void to_next_vector(char*& at) const { at += kLanes * stream_.lane_bytes; }
+
+  // These two move `at` past the steps.
+  template <int kSteps>
+  TORCH_EXT_INLINE Steps<Value, kSteps> read(char*& at) const {
+    const char* from = std::exchange(at, at + kSteps * stream_.step_bytes);
+    if constexpr (kFloating) {
+      if (is_narrow()) return read_as<Vector<float, kLanes>, kSteps>(from);
+    }
+    return read_as<V, kSteps>(from);
+  }
+
+  template <int kSteps>
+  TORCH_EXT_INLINE void write(char*& at, Steps<Value, kSteps> values) const {
+    char* to = std::exchange(at, at + kSteps * stream_.step_bytes);
+    if constexpr (kFloating) {
+      if (is_narrow()) return write_as<Vector<float, kLanes>>(to, values);
+    }
+    write_as<V>(to, values);
+  }
+
+ private:
+  // A register of scattered elements, by the loads or stores that it takes. Two floats go as one.
+  template <typename Stored>
+  using Moves = std::conditional_t<kParts == 2, Vector<double, sizeof(Stored) / 8>, Stored>;
+
+  static TORCH_EXT_INLINE bool resolve(Known known, bool actual) {
+    return known == Known::Varies ? actual : known == Known::Yes;
+  }
+  TORCH_EXT_INLINE bool is_across() const { return resolve(Format::across, stream_.across); }
+  TORCH_EXT_INLINE bool is_full() const {
+    return resolve(Format::full, __builtin_expect(lanes_ == kLanes, true));
+  }
+
+  template <typename Stored, int kSteps>
+  TORCH_EXT_INLINE Steps<Value, kSteps> read_as(const char* at) const {
+    // get(row, part) gives one register of memory.
+    const auto read_rows = [](auto get) TORCH_EXT_INLINE_LAMBDA {
+      Steps<Value, kSteps> rows;
+      repeat<kSteps>([&](int i) TORCH_EXT_INLINE_LAMBDA {
+        const V low = convert<ElementOf<V>>(get(i, 0));
+        if constexpr (kParts == 2) {
+          const V high = convert<double>(get(i, 1));
+          rows.step[i] = {shuffle<Exchange<1, 0>>(low, high), shuffle<Exchange<1, 1>>(low, high)};
+        } else {
+          rows.step[i] = low;
+        }
+      });
+      return rows;
+    };
+    if (is_across()) {
+      if (is_full()) {
+        return read_rows([&](int i, int part) TORCH_EXT_INLINE_LAMBDA {
+          return load<Stored>(at + i * stream_.step_bytes + part * sizeof(Stored));
+        });
+      }
+      return read_rows([&](int i, int part) TORCH_EXT_INLINE_LAMBDA {
+        return load_lanes<Stored>(at + i * stream_.step_bytes + part * sizeof(Stored),
+                                  kParts * lanes_ - part * kLanes);
+      });
+    }
+    if constexpr (kSteps == 1) {
+      return read_rows([&](int, int part) TORCH_EXT_INLINE_LAMBDA {
+        return bit_cast<Stored>(make_vector<Moves<Stored>>([&](int i) TORCH_EXT_INLINE_LAMBDA {
+          return load<ElementOf<Moves<Stored>>>(at + move_offset<Stored>(part, i));
+        }));
+      });
+    } else if constexpr (kParts == 1) {
+      const auto read_square = [&](const char* first) TORCH_EXT_INLINE_LAMBDA {
+        return transposed(read_rows(
+            [&](int i, int) TORCH_EXT_INLINE_LAMBDA { return load<Stored>(first + offset_[i]); }));
+      };
+      if (__builtin_expect(stream_.step_bytes > 0, true)) return read_square(at);
+      return reversed(read_square(at - (kLanes - 1) * sizeof(ElementOf<Stored>)));
+    }
+    __builtin_unreachable();
+  }
+
+  // Goes downwards, so that the last lane in use overwrites those that share its place.
+  template <typename Stored, int kSteps>
+  TORCH_EXT_INLINE void write_as(char* at, Steps<Value, kSteps> values) const {
+    const auto write_rows = [](Steps<Value, kSteps> rows, auto put) TORCH_EXT_INLINE_LAMBDA {
+      using Element = ElementOf<Stored>;
+      repeat_downwards<kSteps>([&](int i) TORCH_EXT_INLINE_LAMBDA {
+        if constexpr (kParts == 2) {
+          const V re = rows.step[i].re, im = rows.step[i].im;
+          put(i, 1, convert<Element>(shuffle<Exchange<1, 1>>(re, im)));
+          put(i, 0, convert<Element>(shuffle<Exchange<1, 0>>(re, im)));
+        } else {
+          put(i, 0, convert<Element>(rows.step[i]));
+        }
+      });
+    };
+    if (is_across() && is_full()) {
+      write_rows(values, [&](int i, int part, Stored v) TORCH_EXT_INLINE_LAMBDA {
+        store(at + i * stream_.step_bytes + part * sizeof(Stored), v);
+      });
+    } else if (is_across()) {
+      write_rows(values, [&](int i, int part, Stored v) TORCH_EXT_INLINE_LAMBDA {
+        store_lanes(at + i * stream_.step_bytes + part * sizeof(Stored), v,
+                    kParts * lanes_ - part * kLanes);
+      });
+    } else if constexpr (kSteps == 1) {
+      write_rows(values, [&](int, int part, Stored v) TORCH_EXT_INLINE_LAMBDA {
+        const auto moves = bit_cast<Moves<Stored>>(v);
+        repeat_downwards<kLanesOf<Moves<Stored>>>([&](int i) TORCH_EXT_INLINE_LAMBDA {
+          store(at + move_offset<Stored>(part, i), moves[i]);
+        });
+      });
+    } else if constexpr (kParts == 1) {
+      if (__builtin_expect(stream_.step_bytes < 0, false)) {
+        at -= (kLanes - 1) * sizeof(ElementOf<Stored>);
+        values = reversed(values);
+      }
+      write_rows(transposed(values),
+                 [&](int i, int, Stored v) TORCH_EXT_INLINE_LAMBDA { store(at + offset_[i], v); });
+    }
+  }
+
+  template <typename Stored>
+  TORCH_EXT_INLINE int64_t move_offset(int part, int move) const {
+    constexpr int kMoves = kLanesOf<Moves<Stored>>, kPerElement = kMoves * kParts / kLanes;
+    return offset_[(part * kMoves + move) / kPerElement] + move % kPerElement * 8;
+  }
+
+  Stream stream_;
+  int lanes_;
+  int64_t offset_[kLanes];
+};
+
+}  // namespace torch_ext::cpu::TORCH_EXT_ISA

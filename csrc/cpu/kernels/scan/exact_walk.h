@@ -1,0 +1,133 @@
+// Scans each line in one pass, with consecutive steps in the lanes of a vector. That is not the
+// order of block.h, so it serves only operators for which grouping makes no difference.
+#pragma once
+
+#include "cpu/kernels/scan/words.h"
+
+namespace torch_ext::cpu::TORCH_EXT_ISA {
+
+template <typename Op, bool kWrites>
+class ExactWalk {
+  using State = typename Op::State;
+  using Value = typename Op::Value;
+  using Position = typename Op::Position;
+  static_assert(Op::kIsExact && Op::kInputs == 1 && kStride % kLanes == 0);
+
+ public:
+  static void run(const Op& op, const Block& block) {
+    if constexpr (Access<Value>::kFloating) {
+      if (block.output.narrow) return run<Known::Yes>(op, block);
+    }
+    run<Known::No>(op, block);
+  }
+
+ private:
+  // Sklansky's network: the upper half of each group takes the last of its lower half.
+  template <int kHalf>
+  struct FromLowerHalf {
+    static constexpr int source(int lane) {
+      return lane & kHalf ? kLanes + (lane & -kHalf) - 1 : lane;
+    }
+  };
+  struct ShiftedUp {
+    static constexpr int source(int lane) { return kLanes + lane - 1; }
+  };
+  struct Last {
+    static constexpr int source(int) { return kLanes - 1; }
+  };
+  struct Mirrored {
+    static constexpr int source(int lane) { return kLanes - 1 - lane; }
+  };
+
+  template <Known kNarrow>
+  static void run(const Op op, const Block& block) {
+    const bool exclusive = !Op::kWritesPositions && block.exclusive;
+    for (int64_t line = 0; line < block.width; ++line) {
+      State& kept = static_cast<State*>(block.progress)[line];
+      for (int64_t p = 0; p < block.piece_count; ++p) {
+        const Piece piece = block.pieces[p];
+        State prefix = piece.starts_segment ? op.identity() : kept;
+        const int64_t full = piece.count / kLanes;
+        const auto take_full = [&](auto reverse, auto exclusive) TORCH_EXT_INLINE_LAMBDA {
+          take<Format<Known::Yes, kNarrow, Known::Yes>>(op, block, line, piece.begin, full, kLanes,
+                                                        reverse, exclusive, prefix);
+        };
+        // The usual case gets a loop without branches.
+        block.reverse || exclusive ? take_full(block.reverse, exclusive) : take_full(false, false);
+        kept = prefix;
+        // Only a segment's end is uneven, so no total is needed of this.
+        if (const int rest = piece.count % kLanes; kWrites && rest != 0) {
+          take<Format<Known::No, kNarrow>>(op, block, line, piece.begin + full * kLanes, 1, rest,
+                                           false, exclusive, prefix);
+        }
+      }
+    }
+  }
+
+  // Moves `prefix`, which is the same in every lane, past some vectors of steps.
+  template <typename Format>
+  static TORCH_EXT_INLINE void take(const Op& op, const Block& block, int64_t line, int64_t step,
+                                    int64_t vectors, int lanes, bool mirrored, bool exclusive,
+                                    State& prefix) {
+    const auto as_vectors = [&](const Stream& stream) TORCH_EXT_INLINE_LAMBDA {
+      const int64_t lowest = step + (mirrored ? kLanes - 1 : 0);
+      return Stream{stream.data + line * stream.lane_bytes + lowest * stream.step_bytes,
+                    stream.step_bytes, kLanes * stream.step_bytes};
+    };
+    const auto in_order = [mirrored](auto v) TORCH_EXT_INLINE_LAMBDA {
+      return mirrored ? shuffle<Mirrored>(v, v) : v;
+    };
+    const Access<Value, Format> input(as_vectors(block.input[0]), lanes);
+    const Access<Value, Format> output(as_vectors(block.output), lanes);
+    const Access<Position, Format> positions(as_vectors(block.positions), lanes);
+    char *from = input.at(0, 0), *to = output.at(0, 0), *positions_to = positions.at(0, 0);
+    const int64_t direction = block.reverse ? -1 : 1;
+    const Position steps = make_vector<Position>([](int i) { return i; }) + step;
+    Position position = block.origin + (block.reverse ? -steps : steps);
+
+    if constexpr (!kWrites && Op::kCommutes) {
+      State totals = op.identity();
+      _Pragma("GCC unroll 2") for (; vectors > 0; --vectors) {
+        const Value inputs[] = {input.template read<1>(from).step[0]};
+        totals = op.combine(totals, op.template lift<true>(inputs, position));
+      }
+      prefix = op.combine(prefix, last_of(scan_lanes(op, totals)));
+    }
+    _Pragma("GCC unroll 2") for (; vectors > 0; --vectors, position += direction * kLanes) {
+      const Value inputs[] = {in_order(input.template read<1>(from).step[0])};
+      State state = op.template lift<true>(inputs, position);
+      if (__builtin_expect(all_lanes(op.absorbs(prefix, state)), true)) {
+        state = prefix;
+      } else {
+        const State own = scan_lanes(op, state);
+        state = op.combine(prefix, own);
+        if (exclusive) state = Words<State>::template shuffled<ShiftedUp>(prefix, state);
+        // Taking the last of `state` would make each vector wait longer for the one before.
+        prefix = op.combine(prefix, last_of(own));
+      }
+      if constexpr (kWrites) {
+        output.template write<1>(to, {in_order(op.project(state, inputs))});
+        if constexpr (Op::kWritesPositions) {
+          positions.template write<1>(positions_to, {in_order(state.position)});
+        }
+      }
+    }
+  }
+
+  static TORCH_EXT_INLINE State last_of(State state) {
+    return Words<State>::template shuffled<Last>(state, state);
+  }
+
+  template <int kHalf = 1>
+  static TORCH_EXT_INLINE State scan_lanes(const Op& op, State state) {
+    if constexpr (kHalf == kLanes) {
+      return state;
+    } else {
+      const State earlier =
+          Words<State>::template shuffled<FromLowerHalf<kHalf>>(op.identity(), state);
+      return scan_lanes<2 * kHalf>(op, op.combine(earlier, state));
+    }
+  }
+};
+
+}  // namespace torch_ext::cpu::TORCH_EXT_ISA
