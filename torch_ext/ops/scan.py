@@ -1,12 +1,14 @@
 """Prefix scans. `cumsum` describes the arguments that they share."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_ext.ops.dispatch import NUMBERS, as_python, operator, quick
+
+_IS_OLD = torch.__version__ < "2.11"
 
 
 def cumsum(
@@ -81,14 +83,18 @@ def cummax(
 
     As in torch, NaN beats every number, and of equal values the one scanned last wins.
     """
-    return torch.return_types.cummax(quick(_cummax)(x, _axis("cummax", dim), reverse, offsets))
+    return _named(
+        torch.return_types.cummax, quick(_cummax)(x, _axis("cummax", dim), reverse, offsets)
+    )
 
 
 def cummin(
     x: Tensor, dim: int | Tensor, *, reverse: bool = False, offsets: Tensor | None = None
 ) -> torch.return_types.cummin:
     """Returns the running minimum and its index along `dim`, by the rules of `cummax`."""
-    return torch.return_types.cummin(quick(_cummin)(x, _axis("cummin", dim), reverse, offsets))
+    return _named(
+        torch.return_types.cummin, quick(_cummin)(x, _axis("cummin", dim), reverse, offsets)
+    )
 
 
 def linear_scan(
@@ -126,6 +132,16 @@ def lengths_to_offsets(lengths: Tensor) -> Tensor:
         OverflowError: If the total does not fit. On a GPU both are device-side assertions.
     """
     return quick(_lengths_to_offsets)(lengths)
+
+
+class _Extrema(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+def _named(kind: Any, pair: tuple[Tensor, Tensor]) -> Any:
+    # In older releases, Dynamo puts the whole pair into the first field of torch's own type.
+    return _Extrema(*pair) if _IS_OLD and torch.compiler.is_dynamo_compiling() else kind(pair)
 
 
 def _as_state(value: Any, b: Tensor) -> Any:
