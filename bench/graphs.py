@@ -1,5 +1,6 @@
 """Unchanged torch code on our kernels: compiled, under the override, and on a sharded DTensor."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torch_ext
-from bench.harness import Call, Result, Settings, race
+from bench.harness import Call, Result, Settings, dtype_name, race
 from torch_ext._extension import build_info
 from torch_ext._timing import time_interleaved
 from torch_ext.distributed.launch import run_ranks
@@ -86,13 +87,17 @@ def _compiled_smallest(group: str, settings: Settings) -> Iterator[Result]:
         x, n = torch.rand(shape), torch.randint(100, shape)
         if op.family == "gcd":
             yield _race_inductor(group, op.name, lambda a, b: torch.gcd(a, b), n, n.flip(1))
-        else:
-            yield _race_inductor(group, op.name, lambda x, op=op: getattr(x, op.name)(1), x)
-        if op.gain.length_per_byte:
-            short = torch.rand(4096, 8 * op.gain.length_per_byte, dtype=torch.float64)
-            yield _race_inductor(
-                group, f"{op.name} of float64", lambda x, op=op: getattr(x, op.name)(1), short
-            )
+            continue
+
+        def scan(x: Tensor, name: str = op.name) -> Tensor:
+            return getattr(x, name)(1)
+
+        yield _race_inductor(group, op.name, scan, x)
+        for dtype, (least, greatest) in op.gain.level.items():
+            if (length := least - 1 if greatest == math.inf else int(greatest) + 1) > 1:
+                rows = torch.rand(2**18 // length, length)
+                rows = (1 + rows / 1000 if op.name == "cumprod" else 1000 * rows).to(dtype)
+                yield _race_inductor(group, f"{op.name} of {dtype_name(dtype)}", scan, rows)
 
 
 def _small_overrides(group: str, settings: Settings) -> Iterator[Result]:

@@ -73,16 +73,22 @@ def test_what_is_left_to_inductor():
         rewritten(lambda x: x.cumsum(0), floats(4)),
         rewritten(lambda x: x.cumsum(1), floats(8192, 1)),
         rewritten(lambda x: x.cumprod(1), floats(8192, 3), dynamic=True),
-        rewritten(lambda x: x.cumsum(1), integers(dtype=torch.int64)),
-        rewritten(lambda x: x.cummax(0).values, floats(8192)),
+        rewritten(lambda x: x.cumprod(1), floats(dtype=torch.float64)),
+        rewritten(lambda x: x.cummax(0).values, integers(8192)),
         rewritten(lambda x: (x > 1).cumsum(1), floats()),
         rewritten(torch.gcd, integers(4), integers(4)),
         rewritten(torch.gcd, integers(dtype=torch.int8), wide_scalar),
     ]
     assert_expected_inline(
         " | ".join(left),
-        """cumsum | cumsum | cumprod | cumsum | cummax [0] | gt cumsum | gcd | gcd""",
+        """cumsum | cumsum | cumprod | cumprod | cummax [0] | gt cumsum | gcd | gcd""",
     )
+
+
+def test_a_strided_axis_or_a_saved_pass_outweighs_a_level_kernel():
+    x = floats(dtype=torch.float64)
+    assert rewritten(lambda x: x.cumprod(0), x) == "ours.cumprod()"
+    assert rewritten(lambda x: x.flip(1).cumprod(1).flip(1), x) == "ours.cumprod(reverse)"
 
 
 def test_nodes_without_fake_values_are_left_alone():

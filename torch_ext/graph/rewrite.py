@@ -44,9 +44,8 @@ def swap_before_autograd(graph: Graph) -> None:
         x = source.meta.get("example_value")
         if type(x) is not FakeTensor or not x.requires_grad or not isinstance(dim, int):
             continue
-        # Torch's derivatives take several more passes, which outweighs all but the shortest lines.
-        gains = has_kernel(x.device) and op.gain and not op.gain.has_many_short_lines(x, dim)
-        if gains and _evaluate(op.ours[0], (x, dim), given) is not None:
+        # Torch's derivatives take several more passes, which outweighs any loss going forward.
+        if has_kernel(x.device) and _evaluate(op.ours[0], (x, dim), given) is not None:
             node.op, node.target = "call_function", op.ours[0]
             node.args, node.kwargs = (source, dim), given
 

@@ -1,7 +1,7 @@
 """The table of ops that drives the compile backend, the override, ONNX export and DTensor."""
 
-import math
 from dataclasses import dataclass
+from math import inf
 from typing import Any
 
 import torch
@@ -43,38 +43,34 @@ class Op:
 
 
 _WITH_NUMBER = ("default", "Tensor_Scalar")
-_WIDEST = (torch.int64, torch.complex64, torch.complex128)
+_SUMS = Gain(4096, {torch.float64: (0, 64), torch.complex64: (0, 127), torch.complex128: (0, inf)})
+_PRODUCTS = Gain(
+    4096,
+    {
+        torch.float32: (0, 16),
+        torch.float64: (0, 511),
+        torch.int64: (16, inf),
+        torch.complex64: (0, 8),
+        torch.complex128: (0, 127),
+    },
+)
+_EXTREMA = Gain(4096, {torch.int32: (32, inf), torch.int64: (64, 256)})
 _ALL = (
     Op("gcd", "gcd", _WITH_NUMBER, in_torch=True, gain=Gain(256), onnx="gcd"),
     # Never swapped into a graph: it raises where torch's wraps.
     Op("lcm", "gcd", _WITH_NUMBER, in_torch=True, onnx="lcm"),
-    Op(
-        "cumsum",
-        "scan",
-        in_torch=True,
-        gain=Gain(4096, 8, _WIDEST),
-        identity=0,
-        onnx="cumsum",
-        adds_totals=True,
-    ),
-    Op(
-        "cumprod",
-        "scan",
-        in_torch=True,
-        gain=Gain(8192, 16, (*_WIDEST, torch.float64)),
-        swaps_derivative=True,
-        identity=1,
-    ),
+    Op("cumsum", "scan", in_torch=True, gain=_SUMS, identity=0, onnx="cumsum", adds_totals=True),
+    Op("cumprod", "scan", in_torch=True, gain=_PRODUCTS, swaps_derivative=True, identity=1),
     Op(
         "logcumsumexp",
         "scan",
         in_torch=True,
         gain=Gain(256),
         swaps_derivative=True,
-        identity=-math.inf,
+        identity=-inf,
     ),
-    Op("cummax", "scan", in_torch=True, gain=Gain(4096, level=None)),
-    Op("cummin", "scan", in_torch=True, gain=Gain(4096, level=None)),
+    Op("cummax", "scan", in_torch=True, gain=_EXTREMA),
+    Op("cummin", "scan", in_torch=True, gain=_EXTREMA),
     Op("linear_scan", "scan"),
     Op("lengths_to_offsets", "scan", onnx="lengths_to_offsets", axis=-1),
     Op("_recurrence", "scan"),
