@@ -5,6 +5,7 @@ ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 # Toolchains and other torch releases are large, so all checkouts share them.
 TOOLS=${TORCH_EXT_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/torch_ext}
 PYTHON=${PYTHON:-python3}
+USUAL_TORCH=2.13.0
 CUDA_TORCH=2.14.1
 TEST_PACKAGES=(numpy scipy pytest pytest-timeout hypothesis expecttest "setuptools>=70.1")
 # The tests of the ops, which need neither the backend nor the graph features.
@@ -60,9 +61,10 @@ enter_copy() {
   cd "$copy"
 }
 
+# build_in_place [GPU_TOOLCHAIN]
 # egg_info declares the entry points, for as long as this folder is on Python's path.
 build_in_place() {
-  python setup.py -q egg_info build_ext --inplace
+  TORCH_EXT_GPU=${1:-none} python setup.py -q egg_info build_ext --inplace
   export PYTHONPATH=$PWD
 }
 
