@@ -3,7 +3,6 @@
 import json
 import os
 import platform
-import shlex
 import shutil
 import sys
 import sysconfig
@@ -13,7 +12,7 @@ import torch
 from setuptools import Extension
 from torch.utils import cpp_extension
 
-from torch_ext_build import BuildError, cpu, gpu, ninja, sources
+from torch_ext_build import BuildError, cpu, gpu, ninja, settings, sources
 from torch_ext_build.gpu.toolchain import Toolchain, TorchFlavour
 from torch_ext_build.plan import Plan
 
@@ -28,12 +27,8 @@ def extension() -> Extension:
     return cpp_extension.CppExtension("torch_ext._C", [])
 
 
-def _words(variable: str) -> list[str]:
-    return shlex.split(os.environ.get(variable, ""))
-
-
 def _compiler() -> list[str]:
-    return _words("CXX") or ["c++"]
+    return settings.words("CXX") or ["c++"]
 
 
 def _check_tools() -> None:
@@ -44,8 +39,7 @@ def _check_tools() -> None:
             f"building needs a C++ compiler, and {compiler} was not found. Install g++ "
             "(apt-get install g++, dnf install gcc-c++), or set CXX to a compiler"
         )
-    if not shutil.which("ninja"):
-        raise BuildError("building needs ninja, which was not found; run: pip install ninja")
+    ninja.find()
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         raise BuildError(
             f"building needs Python.h, which is not in {sysconfig.get_path('include')}. Install "
@@ -75,8 +69,8 @@ def make_plan(ext: Extension, toolchain: Toolchain | None) -> Plan:
         libraries=ext.libraries,
         gpu=toolchain,
         strict=os.environ.get("TORCH_EXT_STRICT") == "1",
-        compile_flags=[*sanitize, *_words("CXXFLAGS")],
-        link_flags=[*sanitize, *_words("LDFLAGS")],
+        compile_flags=[*sanitize, *settings.words("CXXFLAGS")],
+        link_flags=[*sanitize, *settings.words("LDFLAGS")],
     )
 
 

@@ -2,7 +2,9 @@
 
 import os
 import shlex
+import shutil
 import subprocess
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +27,13 @@ def compile_step(compiler: Sequence[str], source: Path, output: Path) -> Step:
     return Step(output, [source], command, depfile)
 
 
+def find() -> str:
+    """The program. pip puts it beside Python, which is on the PATH only once activated."""
+    if program := shutil.which("ninja") or shutil.which("ninja", path=Path(sys.executable).parent):
+        return program
+    raise BuildError("building needs ninja, which was not found; run: pip install ninja")
+
+
 def _escape(path: Path) -> str:
     return str(path).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
 
@@ -45,5 +54,5 @@ def run(steps: Sequence[Step], folder: Path) -> None:
     manifest.write_text("\n".join(lines) + "\n", encoding="utf-8")
 
     jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
-    if subprocess.run(["ninja", "-f", manifest, "-j", jobs]).returncode:
+    if subprocess.run([find(), "-f", manifest, "-j", jobs]).returncode:
         raise BuildError("the build failed; the compiler's messages are above")

@@ -1,10 +1,9 @@
 """Which files under csrc/ a build compiles."""
 
-import re
 from collections.abc import Collection
 from pathlib import Path
 
-from torch_ext_build import BuildError
+from torch_ext_build import BuildError, settings
 
 CSRC = Path("csrc")
 
@@ -14,7 +13,7 @@ FAMILY_PREFIXES = {"gcd": ("gcd",), "scan": ("scan",), "comm": ("comm", "reduce"
 
 def choose_families(setting: str, backend_supported: bool) -> tuple[str, ...]:
     """The families that a value of TORCH_EXT_OPS asks for; by default, all that torch allows."""
-    asked = set(re.findall(r"[^,;\s]+", setting.lower()))
+    asked = set(settings.split_list(setting.lower()))
     if not asked or asked == {"all"}:
         return tuple(name for name in FAMILY_PREFIXES if name != "comm" or backend_supported)
     if unknown := sorted(asked - FAMILY_PREFIXES.keys()):

@@ -1,7 +1,5 @@
 """A small project and mock toolkits, whose programs record how the real build calls them."""
 
-import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -84,8 +82,7 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.chdir(project)
 
     programs = machine.program("bin/c++").parent
-    real_ninja = shutil.which("ninja", path=Path(sys.executable).parent) or shutil.which("ninja")
-    (programs / "ninja").symlink_to(real_ninja)
+    (programs / "ninja").symlink_to(ninja.find())
     monkeypatch.setenv("PATH", str(programs))
     for name in ["CXX", *SETTINGS.split()]:
         monkeypatch.delenv(name, raising=False)

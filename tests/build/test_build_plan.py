@@ -81,11 +81,19 @@ def test_a_changed_header_recompiles_its_users(tmp_path):
         ninja.run(steps, tmp_path)
 
 
+def test_an_environment_that_is_not_activated_still_supplies_ninja(machine, monkeypatch):
+    python = machine.program("venv/bin/python")
+    (machine.root / "bin" / "ninja").rename(python.with_name("ninja"))
+    monkeypatch.setattr("sys.executable", str(python))
+    assert "_C.so" in machine.build(CPU_TORCH)
+
+
 @pytest.mark.parametrize(
     ("missing", "message"),
     [("c++", "needs a C.. compiler, and c.. was not found. Install g"), ("ninja", "install ninja")],
 )
-def test_a_missing_tool_is_named(machine, missing, message):
+def test_a_missing_tool_is_named(machine, monkeypatch, missing, message):
+    monkeypatch.setattr("sys.executable", str(machine.root / "bin" / "python"))
     (machine.root / "bin" / missing).unlink()
     with pytest.raises(BuildError, match=message):
         command.BuildExtension(Distribution({"ext_modules": [command.extension()]})).run()

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -10,14 +9,12 @@ from unittest import mock
 
 from torch.utils import cpp_extension
 
-from torch_ext_build import BuildError
+from torch_ext_build import BuildError, settings
 from torch_ext_build.gpu.toolchain import (
     Toolchain,
     ToolkitMissing,
     TorchFlavour,
-    architecture_list,
     device_compiler,
-    first_set,
     major,
 )
 
@@ -37,7 +34,7 @@ def _ask(nvcc: Path, *arguments: str) -> str:
 
 
 def _find_nvcc(torch_cuda: str) -> Path:
-    if home := first_set("CUDA_HOME", "CUDA_PATH"):
+    if home := settings.first_path("CUDA_HOME", "CUDA_PATH"):
         candidates = [home / "bin" / "nvcc"]
     else:
         candidates = [Path(path) for path in [shutil.which("nvcc")] if path]
@@ -72,7 +69,7 @@ def _default_architectures(nvcc: Path, flavour: TorchFlavour) -> list[str]:
 
 
 def _architecture_flags(nvcc: Path, flavour: TorchFlavour) -> list[str]:
-    asked = architecture_list("TORCH_CUDA_ARCH_LIST")
+    asked = settings.items("TORCH_CUDA_ARCH_LIST")
     if asked == ["native"] and not flavour.visible:
         raise BuildError("TORCH_CUDA_ARCH_LIST is native, but no GPU is visible")
     names = ";".join(asked or _default_architectures(nvcc, flavour))
@@ -85,7 +82,7 @@ def _architecture_flags(nvcc: Path, flavour: TorchFlavour) -> list[str]:
 
 
 def _host_compiler_flags() -> list[str]:
-    words = shlex.split(os.environ.get("CXX", ""))
+    words = settings.words("CXX")
     compilers = [word for word in words if Path(word).name not in ("ccache", "sccache")]
     return ["-ccbin", compilers[0]] if compilers else []
 

@@ -7,15 +7,9 @@ from pathlib import Path
 
 from torch.utils import cpp_extension
 
-from torch_ext_build import BuildError
+from torch_ext_build import BuildError, settings
 from torch_ext_build.gpu import rocm
-from torch_ext_build.gpu.toolchain import (
-    Toolchain,
-    TorchFlavour,
-    architecture_list,
-    device_compiler,
-    first_set,
-)
+from torch_ext_build.gpu.toolchain import Toolchain, TorchFlavour, device_compiler
 
 DEFAULT_ROOT = Path("/opt/dtk")
 DEFAULT_ARCHITECTURE = "gfx906"
@@ -27,7 +21,7 @@ _TOLERATED = ["-Wno-error=return-type", "-Wno-error=unused-private-field"]
 
 
 def _asked_root() -> Path | None:
-    return first_set("DTK_ROOT", "DTKROOT")
+    return settings.first_path("DTK_ROOT", "DTKROOT")
 
 
 def is_present() -> bool:
@@ -90,5 +84,5 @@ def find(flavour: TorchFlavour) -> Toolchain:
     root = _asked_root() or DEFAULT_ROOT
     if not root.is_dir():
         raise BuildError(f"there is no DTK in {root}; set DTK_ROOT to its folder")
-    architectures = architecture_list("HYGON_ARCH") or [DEFAULT_ARCHITECTURE]
+    architectures = settings.items("HYGON_ARCH") or [DEFAULT_ARCHITECTURE]
     return (_hip_route if flavour.hip else _cuda_route)(root, architectures)

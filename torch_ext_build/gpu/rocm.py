@@ -9,14 +9,12 @@ from pathlib import Path
 
 from torch.utils import cpp_extension
 
-from torch_ext_build import BuildError
+from torch_ext_build import BuildError, settings
 from torch_ext_build.gpu.toolchain import (
     Toolchain,
     ToolkitMissing,
     TorchFlavour,
-    architecture_list,
     device_compiler,
-    first_set,
     major,
 )
 
@@ -48,7 +46,7 @@ def hip_toolchain(root: Path, hipcc: Path, architectures: Sequence[str]) -> Tool
 
 
 def _find_root() -> Path:
-    if root := first_set("ROCM_HOME", "ROCM_PATH"):
+    if root := settings.first_path("ROCM_HOME", "ROCM_PATH"):
         return root
     if (wheel := importlib.util.find_spec("_rocm_sdk_core")) and wheel.origin:
         return Path(wheel.origin).parent
@@ -70,7 +68,7 @@ def find(flavour: TorchFlavour) -> Toolchain:
     if release and major(release[1]) != major(flavour.hip):
         raise ToolkitMissing(f"{built_with}, but {hipcc} is ROCm {release[1]}. {_WAY_OUT}")
 
-    asked = architecture_list("PYTORCH_ROCM_ARCH")
+    asked = settings.items("PYTORCH_ROCM_ARCH")
     if not (architectures := asked or flavour.visible or flavour.architectures):
         raise BuildError("no GPU is visible and torch names none; set PYTORCH_ROCM_ARCH")
     return hip_toolchain(root, hipcc, architectures)

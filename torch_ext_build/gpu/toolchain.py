@@ -1,15 +1,12 @@
 """What the build needs to know of torch's GPU support, and of a GPU compiler."""
 
-import os
-import re
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from torch_ext_build import BuildError
+from torch_ext_build import BuildError, settings
 
 
 class ToolkitMissing(BuildError):
@@ -59,16 +56,7 @@ class Toolchain:
 
 def device_compiler(found: Path) -> list[str]:
     """The compiler to run. As in torch, PYTORCH_NVCC replaces it, say to put ccache in front."""
-    return shlex.split(os.environ.get("PYTORCH_NVCC", "")) or [str(found)]
-
-
-def architecture_list(variable: str) -> list[str]:
-    return re.findall(r"[^,;\s]+", os.environ.get(variable, ""))
-
-
-def first_set(*variables: str) -> Path | None:
-    """The path in the first of these environment variables that has one."""
-    return next((Path(value) for name in variables if (value := os.environ.get(name))), None)
+    return settings.words("PYTORCH_NVCC") or [str(found)]
 
 
 def major(version: str) -> str:
