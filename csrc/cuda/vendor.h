@@ -27,6 +27,13 @@
 #define TORCH_EXT_KERNEL(threads, blocks) __global__ __launch_bounds__(threads, 1)
 #endif
 
+// Before Volta, PTX has no scopes, and a volatile access is the one that other blocks see.
+#if __CUDA_ARCH__ >= 700
+#define TORCH_EXT_RELAXED "relaxed.gpu"
+#else
+#define TORCH_EXT_RELAXED "volatile"
+#endif
+
 namespace torch_ext::gpu {
 
 TORCH_EXT_DEVICE constexpr int warp_size() { return 32; }
@@ -41,18 +48,25 @@ TORCH_EXT_DEVICE uint32_t shuffle_up(uint32_t word, int distance) {
 
 // Words that other blocks see without a fence. Each is atomic by itself; the pair need not be.
 TORCH_EXT_DEVICE void store_relaxed(uint64_t* pair, uint64_t first, uint64_t second) {
-  asm volatile("st.relaxed.gpu.global.v2.u64 [%0], {%1, %2};" ::"l"(pair), "l"(first), "l"(second)
+  asm volatile("st." TORCH_EXT_RELAXED ".global.v2.u64 [%0], {%1, %2};" ::"l"(pair), "l"(first),
+               "l"(second)
                : "memory");
 }
 TORCH_EXT_DEVICE void load_relaxed(const uint64_t* pair, uint64_t& first, uint64_t& second) {
-  asm volatile("ld.relaxed.gpu.global.v2.u64 {%0, %1}, [%2];"
+  asm volatile("ld." TORCH_EXT_RELAXED ".global.v2.u64 {%0, %1}, [%2];"
                : "=l"(first), "=l"(second)
                : "l"(pair)
                : "memory");
 }
 
 // Between two looks at a word that another block will write.
-TORCH_EXT_DEVICE void back_off() { __nanosleep(100); }
+TORCH_EXT_DEVICE void back_off() {
+#if __CUDA_ARCH__ >= 700
+  __nanosleep(100);
+#else
+  __threadfence_block();
+#endif
+}
 
 // Whether there is a copy from global to shared memory that does not hold up the thread.
 TORCH_EXT_DEVICE constexpr bool can_start_copy([[maybe_unused]] int bytes) {
