@@ -1,10 +1,11 @@
-"""The protocol under ThreadSanitizer, and under a long run of real processes that get killed."""
+"""The protocol under ThreadSanitizer, on aarch64, and in real processes that get killed."""
 
 import contextlib
 import dataclasses
 import os
 import platform
 import random
+import shutil
 import signal
 import subprocess
 import threading
@@ -25,20 +26,35 @@ from torch_ext.distributed.topology import Topology
 CSRC = Path(__file__).parents[2] / "csrc"
 ALLOCATORS = (torch.empty, torch_ext.distributed.empty)
 ACTIONS = ["Copy", "Reduce", "Signal", "Wait", "Send", "Receive", "Finish"]
+GROUPS = [("aa", None), ("aaaaa", "halving"), ("aabb", None), ("abacb", "halving")]
+
+
+def compile_soak(folder, compiler):
+    """The core and protocol_soak.cpp as one unit, which compiles in a third of the time."""
+    program = folder / "protocol_soak"
+    sources = [*sorted(CSRC.glob("comm/core/*.cpp")), Path(__file__).with_name("protocol_soak.cpp")]
+    unit = "".join(f'#include "{source}"\n' for source in sources)
+    command = [*compiler, "-std=c++20", "-pthread", f"-I{CSRC}", "-xc++", "-", "-o", program]
+    subprocess.run(command, input=unit.encode(), check=True)
+    return program
 
 
 @pytest.fixture(scope="module")
 def sanitized(tmp_path_factory):
-    """The core and protocol_soak.cpp as one unit, which compiles in a third of the time."""
-    program = tmp_path_factory.mktemp("tsan") / "protocol_soak"
-    sources = [*sorted(CSRC.glob("comm/core/*.cpp")), Path(__file__).with_name("protocol_soak.cpp")]
-    flags = ["-std=c++20", "-O1", "-g1", "-fsanitize=thread", "-pthread", f"-I{CSRC}"]
-    unit = "".join(f'#include "{source}"\n' for source in sources)
-    compiler = os.environ.get("CXX", "c++").split()
-    subprocess.run(
-        [*compiler, *flags, "-xc++", "-", "-o", program], input=unit.encode(), check=True
-    )
-    return program
+    compiler = [*os.environ.get("CXX", "c++").split(), "-O1", "-g1", "-fsanitize=thread"]
+    program = compile_soak(tmp_path_factory.mktemp("tsan"), compiler)
+    # Older sanitizer runtimes cannot live with the address randomisation of newer kernels.
+    fixed_addresses = ["setarch", platform.machine(), "-R"]
+    allowed = subprocess.run([*fixed_addresses, "true"], capture_output=True).returncode == 0
+    return [*fixed_addresses, program] if allowed else [program]
+
+
+@pytest.fixture(scope="module")
+def emulated(tmp_path_factory):
+    compiler, emulator = "aarch64-linux-gnu-g++", "qemu-aarch64"
+    if not (shutil.which(compiler) and shutil.which(emulator)):
+        pytest.skip(f"needs {compiler} and {emulator}")
+    return [emulator, compile_soak(tmp_path_factory.mktemp("arm"), [compiler, "-O2", "-static"])]
 
 
 def listed(items, encode=lambda item: [item]):
@@ -64,7 +80,7 @@ def encode_schedule(schedule, rank):
     return [schedule.collective, *listed(schedule.steps, step), *sizes, schedule.shared]
 
 
-def run_sanitized(program, labels, algorithm=None, mutate=lambda schedule: schedule):
+def run_soak(command, labels, algorithm=None, mutate=lambda schedule: schedule):
     topology = Topology.from_labels([(0, label) for label in labels])
     choices = [
         # Thresholds come 256 times as soon, so that small messages meet every recipe.
@@ -78,11 +94,8 @@ def run_sanitized(program, labels, algorithm=None, mutate=lambda schedule: sched
         return listed(choices, lambda c: [*c[:2], *encode_schedule(mutate(c[2][rank]), rank)])
 
     numbers = [3, 150, *listed(topology.hosts, listed), *listed(range(topology.size), repertoire)]
-    # Older sanitizer runtimes cannot live with the address randomisation of newer kernels.
-    fixed_addresses = ["setarch", platform.machine(), "-R"]
-    allowed = subprocess.run([*fixed_addresses, "true"], capture_output=True).returncode == 0
     return subprocess.run(
-        [*(fixed_addresses if allowed else ()), program],
+        command,
         input=" ".join(str(int(number)) for number in numbers),
         env={**os.environ, "TSAN_OPTIONS": "halt_on_error=1"},
         capture_output=True,
@@ -91,18 +104,21 @@ def run_sanitized(program, labels, algorithm=None, mutate=lambda schedule: sched
     )
 
 
-@pytest.mark.parametrize(
-    ("labels", "algorithm"),
-    [("aa", None), ("aaaaa", "halving"), ("aabb", None), ("abacb", "halving")],
-)
+@pytest.mark.parametrize(("labels", "algorithm"), GROUPS)
 def test_thread_sanitizer_finds_no_race(sanitized, labels, algorithm):
-    done = run_sanitized(sanitized, labels, algorithm)
+    done = run_soak(sanitized, labels, algorithm)
     assert (done.returncode, done.stdout) == (0, "ok\n"), done.stderr
 
 
 def test_thread_sanitizer_would_find_one(sanitized):
-    done = run_sanitized(sanitized, "aa", mutate=lambda s: dataclasses.replace(s, depth=1))
+    done = run_soak(sanitized, "aa", mutate=lambda s: dataclasses.replace(s, depth=1))
     assert "ThreadSanitizer: data race" in done.stderr or "a wrong result" in done.stderr
+
+
+@pytest.mark.parametrize(("labels", "algorithm"), GROUPS)
+def test_the_protocol_holds_on_aarch64(emulated, labels, algorithm):
+    done = run_soak(emulated, labels, algorithm)
+    assert (done.returncode, done.stdout) == (0, "ok\n"), done.stderr
 
 
 def mixed_collectives(seed, count):
