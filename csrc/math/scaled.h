@@ -21,14 +21,20 @@ TORCH_EXT_INLINE V exponent_of(V x) {
   return bit_cast<V>((bits_of(x) >> 52) | bits_of(0x1p52)) - (0x1p52 + 1023);
 }
 
-// Whether x is zero or within a factor `bound` of one.
+// Whether the size of x is zero or in this range.
 template <typename Value>
-TORCH_EXT_INLINE auto is_moderate(Value x, double bound) {
+TORCH_EXT_INLINE auto is_zero_or_within(Value x, double least, double most) {
   const auto size = magnitude(x);
-  return (size <= bound) & ((size >= 1 / bound) | (size == 0.0));
+  return (size <= most) & ((size >= least) | (size == 0.0));
 }
 
-// mantissa * 2^exponent. Mantissas must stay within 2^-400 and 2^400.
+template <typename Value>
+TORCH_EXT_INLINE auto is_moderate(Value x, double bound) {
+  return is_zero_or_within(x, 1 / bound, bound);
+}
+
+// mantissa * 2^exponent. Mantissas must be normal doubles, and those of two terms of a sum within
+// a factor 2^840 of each other.
 template <typename Value>
 struct Scaled {
   using V = LaneOf<Value>;

@@ -5,9 +5,15 @@
 
 namespace torch_ext {
 
-// Three factors and two settled states make 3 * 48 + 2 * 128 bits, within what Scaled allows.
+// With four more factors, even floats, and a settled prefix, a product that stays plain is still
+// within what Scaled allows. Its range reaches further down for the sake of small probabilities.
 constexpr double kFactorBound = 0x1p48;
 constexpr double kSettledBound = 0x1p128;
+
+template <typename Value>
+TORCH_EXT_INLINE auto is_plain_product(Value x) {
+  return is_zero_or_within(x, 0x1p-320, kSettledBound);
+}
 
 template <typename Value>
 struct Product : ScanOperator<Value> {
@@ -29,9 +35,7 @@ struct Product : ScanOperator<Value> {
   static TORCH_EXT_INLINE Value project(State state, const Inputs&) { return state.value(); }
 
   static TORCH_EXT_INLINE auto is_plain(const Inputs& x) { return is_moderate(x[0], kFactorBound); }
-  static TORCH_EXT_INLINE auto stays_plain(State state) {
-    return is_moderate(state.mantissa, kSettledBound);
-  }
+  static TORCH_EXT_INLINE auto stays_plain(State state) { return is_plain_product(state.mantissa); }
   static TORCH_EXT_INLINE Value compress(State state) { return state.mantissa; }
   static TORCH_EXT_INLINE State expand(Value mantissa) { return State::plain(mantissa); }
 };

@@ -62,8 +62,7 @@ struct Recurrence : ScanOperator<Value, 3> {
     return is_moderate(in[0], kSettledBound) & is_moderate(in[1], kFactorBound);
   }
   static TORCH_EXT_INLINE auto stays_plain(State state) {
-    return is_moderate(state.gate.mantissa, kSettledBound) &
-           is_moderate(state.h.mantissa, kSettledBound);
+    return is_plain_product(state.gate.mantissa) & is_moderate(state.h.mantissa, kSettledBound);
   }
   static TORCH_EXT_INLINE auto is_plain_prefix(State state) { return state.h.exponent == 0.0; }
   struct Plain {

@@ -86,14 +86,18 @@ struct CheckedSum : Sum<Value> {
   using typename Sum<Value>::Inputs;
   using typename Sum<Value>::State;
 
+  static constexpr int kCost = 2;
+
   int64_t limit;
 
   static TORCH_EXT_INLINE State combine(State first, State then) {
-    const Value total = bit_cast<Value>(bits_of(first.total) + bits_of(then.total));
-    return {select((first.total | then.total | total) < 0, splat<Value>(-1), total)};
+    // A total that has gone negative stays so.
+    const auto a = bits_of(first.total), b = bits_of(then.total);
+    return {bit_cast<Value>((a + b) | ((a | b) & uint64_t{1} << 63))};
   }
   TORCH_EXT_INLINE Value project(State state, const Inputs&) const {
-    return select((state.total < 0) | (state.total > limit), splat<Value>(-1), state.total);
+    return select(bits_of(state.total) > static_cast<uint64_t>(limit), splat<Value>(-1),
+                  state.total);
   }
 };
 

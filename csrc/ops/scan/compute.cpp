@@ -92,22 +92,37 @@ bool needs_gradient(const at::Tensor& tensor) {
   return (c10::GradMode::is_enabled() && tensor.requires_grad()) || tensor._fw_grad(0).defined();
 }
 
+// Writes the first of each row of offsets, and tells whether the last are valid. Torch's ops would
+// take longer than a small scan does.
+template <typename T>
+bool finish_rows(const at::Tensor& offsets) {
+  const int64_t width = offsets.size(-1);
+  bool valid = true;
+  for (T *row = offsets.mutable_data_ptr<T>(), *end = row + offsets.numel(); row < end;
+       row += width) {
+    row[0] = 0;
+    valid &= row[width - 1] >= 0;
+  }
+  return valid;
+}
+
 // The kernel leaves -1 from the first bad length on.
-void check_totals(const at::Tensor& lengths, const at::Tensor& offsets) {
-  const at::Tensor totals = offsets.select(-1, -1);
-  if (totals.numel() == 0) return;
-  const at::Tensor least = totals.dim() == 0 ? totals : totals.min();
+void finish_offsets(const at::Tensor& lengths, const at::Tensor& offsets) {
+  if (offsets.numel() == 0) return;
   if (!offsets.is_cpu()) {
-    return at::_assert_async(least.ge(0),
+    offsets.select(-1, 0).zero_();
+    const at::Tensor totals = offsets.select(-1, -1);
+    return at::_assert_async((totals.dim() == 0 ? totals : totals.min()).ge(0),
                              "lengths_to_offsets: a length is negative, or the total overflows");
   }
-  if (least.item<int64_t>() >= 0) return;
+  const bool is_int32 = offsets.scalar_type() == at::kInt;
+  if (is_int32 ? finish_rows<int32_t>(offsets) : finish_rows<int64_t>(offsets)) return;
   const auto shortest = lengths.min().item<int64_t>();
   TORCH_CHECK(shortest >= 0, "lengths_to_offsets: lengths must not be negative, but one is ",
               shortest);
-  throw std::overflow_error(
-      c10::str("lengths_to_offsets: the total does not fit ", dtype_name(lengths.scalar_type()),
-               lengths.scalar_type() == at::kInt ? "; pass lengths.long()" : ""));
+  throw std::overflow_error(c10::str("lengths_to_offsets: the total does not fit ",
+                                     dtype_name(lengths.scalar_type()),
+                                     is_int32 ? "; pass lengths.long()" : ""));
 }
 
 }  // namespace
@@ -164,9 +179,8 @@ at::Tensor compute_offsets(const at::Tensor& lengths) {
   shape.back() += 1;
   at::Tensor offsets = new_output(shape, type, device);
   if (device.is_meta()) return offsets;
-  offsets.select(-1, 0).zero_();
   launch({ScanKind::CheckedSum, {lengths}, -1}, {offsets.slice(-1, 1)});
-  check_totals(lengths, offsets);
+  finish_offsets(lengths, offsets);
   return offsets;
 }
 

@@ -11,10 +11,11 @@ namespace torch_ext::cpu::TORCH_EXT_ISA {
 namespace {
 
 // Where a part of a strip starts, as a share of its blocks. To get there, its thread first skips
-// through all the earlier ones. That needs no word with other threads, and takes under half as
-// long as writing them would, so later parts are shorter.
-double start_of_part(int part, int parts) {
+// through the earlier ones of its segment. That needs no word with other threads, and takes under
+// half as long as writing them would, so later parts of a long segment are shorter.
+double start_of_part(int part, int parts, int64_t segments) {
   constexpr double kSaved = 0.55;
+  if (segments > 4 * parts) return static_cast<double>(part) / parts;
   return part == 0       ? 0
          : part == parts ? 1
                          : (1 - std::pow(kSaved, part)) / (1 - std::pow(kSaved, parts));
@@ -26,12 +27,15 @@ void share_strips(const ScanPlan& plan, const BlockScanner& scanner, const Divis
   run_on_threads(division.threads, [&](int thread) {
     Worker worker(plan, scanner, division);
     const int share = thread / parts, part = thread % parts;
-    const auto first_block = static_cast<int64_t>(blocks * start_of_part(part, parts));
-    const auto end_block = static_cast<int64_t>(blocks * start_of_part(part + 1, parts));
+    const auto first_block =
+        static_cast<int64_t>(blocks * start_of_part(part, parts, plan.segments));
+    const auto end_block =
+        static_cast<int64_t>(blocks * start_of_part(part + 1, parts, plan.segments));
+    if (first_block == end_block) return;
     const int64_t end_strip = strips * (share + 1) / shares;
     for (int64_t strip = strips * share / shares; strip < end_strip; ++strip) {
       worker.enter_strip(strip);
-      for (int64_t block = 0; block < end_block; ++block) {
+      for (int64_t block = worker.seek_segment_of(first_block); block < end_block; ++block) {
         worker.enter_block(block);
         if (division.lanes_are_tiles() || block < first_block) worker.skip_outputs();
         if (division.lanes_are_tiles()) worker.fold_tiles(worker.prefix());
@@ -52,6 +56,7 @@ void chain_blocks(const ScanPlan& plan, const BlockScanner& scanner, const Divis
     Worker worker(plan, scanner, division);
     for (int64_t turn; (turn = taken.fetch_add(1, std::memory_order_relaxed)) < all;) {
       worker.enter_strip(turn / blocks);
+      worker.seek(turn % blocks);
       worker.enter_block(turn % blocks);
       worker.skip_outputs();
       for (int spins = 0; passed.load(std::memory_order_acquire) != turn; ++spins) {

@@ -22,6 +22,9 @@ class ExactWalk {
   }
 
  private:
+  // Over a segment's first vectors, whether the prefix absorbs one is too hard to predict.
+  static constexpr int64_t kUnsettled = 16 / kLanes;
+
   // Sklansky's network: the upper half of each group takes the last of its lower half.
   template <int kHalf>
   struct FromLowerHalf {
@@ -49,15 +52,16 @@ class ExactWalk {
         State prefix = piece.starts_segment ? op.identity() : kept;
         const int64_t full = piece.count / kLanes;
         const auto take_full = [&](auto reverse, auto exclusive) TORCH_EXT_INLINE_LAMBDA {
-          take<Format<Known::Yes, kNarrow, Known::Yes>>(op, block, line, piece.begin, full, kLanes,
-                                                        reverse, exclusive, prefix);
+          take<Format<Known::Yes, kNarrow, Known::Yes>>(op, block, line, piece.begin, full,
+                                                        piece.starts_segment ? kUnsettled : 0,
+                                                        kLanes, reverse, exclusive, prefix);
         };
         // The usual case gets a loop without branches.
         block.reverse || exclusive ? take_full(block.reverse, exclusive) : take_full(false, false);
         kept = prefix;
         // Only a segment's end is uneven, so no total is needed of this.
         if (const int rest = piece.count % kLanes; kWrites && rest != 0) {
-          take<Format<Known::No, kNarrow>>(op, block, line, piece.begin + full * kLanes, 1, rest,
+          take<Format<Known::No, kNarrow>>(op, block, line, piece.begin + full * kLanes, 1, 1, rest,
                                            false, exclusive, prefix);
         }
       }
@@ -67,8 +71,8 @@ class ExactWalk {
   // Moves `prefix`, which is the same in every lane, past some vectors of steps.
   template <typename Format>
   static TORCH_EXT_INLINE void take(const Op& op, const Block& block, int64_t line, int64_t step,
-                                    int64_t vectors, int lanes, bool mirrored, bool exclusive,
-                                    State& prefix) {
+                                    int64_t vectors, int64_t unsettled, int lanes, bool mirrored,
+                                    bool exclusive, State& prefix) {
     const auto as_vectors = [&](const Stream& stream) TORCH_EXT_INLINE_LAMBDA {
       const int64_t lowest = step + (mirrored ? kLanes - 1 : 0);
       return Stream{stream.data + line * stream.lane_bytes + lowest * stream.step_bytes,
@@ -93,10 +97,11 @@ class ExactWalk {
       }
       prefix = op.combine(prefix, last_of(scan_lanes(op, totals)));
     }
+    const int64_t settled = vectors - unsettled;
     _Pragma("GCC unroll 2") for (; vectors > 0; --vectors, position += direction * kLanes) {
       const Value inputs[] = {in_order(input.template read<1>(from).step[0])};
       State state = op.template lift<true>(inputs, position);
-      if (__builtin_expect(all_lanes(op.absorbs(prefix, state)), true)) {
+      if (__builtin_expect(vectors <= settled && all_lanes(op.absorbs(prefix, state)), true)) {
         state = prefix;
       } else {
         const State own = scan_lanes(op, state);

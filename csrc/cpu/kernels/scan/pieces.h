@@ -26,6 +26,7 @@ class PieceCursor {
     place_ = limit - ((limit - boundary(segment_)) & (grid_ - 1));
   }
 
+  void rewind_segment() { place_ = boundary(segment_); }
   void skip(int64_t count) { place_ += count; }
 
   // Writes pieces from here to at most `limit`, and returns their end. They break at multiples of

@@ -72,7 +72,8 @@ class Worker {
         scanner_(scanner),
         division_(division),
         operands_(plan, division),
-        cursor_(plan, division.grid) {
+        cursor_(plan, division.grid),
+        blocks_(blocks_per_strip(plan, division)) {
     block_.lanes_are = division.lanes_are;
     block_.in_place = is_in_place(plan);
     block_.layer_steps = plan.length;
@@ -85,7 +86,17 @@ class Worker {
 
   void enter_strip(int64_t strip) { operands_.enter_strip(strip); }
 
-  // The strip's blocks must come in order, unless they are chained.
+  void seek(int64_t block) { cursor_.seek(start_of(block)); }
+
+  // Goes to the start of the segment that a block starts in, and returns the block to go on with.
+  int64_t seek_segment_of(int64_t block) {
+    seek(block);
+    if (block == 0) return 0;
+    cursor_.rewind_segment();
+    return (cursor_.place() + division_.grid - 1) / division_.block_length;
+  }
+
+  // From where it last sought, blocks must come in order.
   void enter_block(int64_t index) {
     cut(index);
     for (int role = 0; role < ScanPlan::kRoles; ++role) {
@@ -144,17 +155,19 @@ class Worker {
                                       : block_.input[role - Role::kInput];
   }
 
+  // Before the cursor rounds it down to the grid.
+  int64_t start_of(int64_t block) const {
+    const int64_t nominal = block * division_.block_length;
+    if (nominal < plan_.length) return nominal;
+    return block < blocks_ ? plan_.length & -kTile : plan_.length;
+  }
+
   void cut(int64_t index) {
-    const int64_t nominal = division_.block_length;
-    int64_t from = index * nominal, limit = std::min(plan_.length, from + nominal);
-    if (limit == plan_.length && has_tail_block(plan_, division_)) {
-      (from < plan_.length ? limit : from) = plan_.length & -kTile;
-    }
-    if (division_.chained || index == 0) cursor_.seek(from);
+    const int64_t limit = start_of(index + 1);
     const int64_t begin = cursor_.place();
     // Without segments, or with whole lines, most blocks are cut like the one before.
     const Shape shape{limit - begin, begin == 0, limit == plan_.length, begin % kTile};
-    if (shape == shape_ && (plan_.offsets == nullptr || plan_.length <= nominal)) {
+    if (shape == shape_ && (plan_.offsets == nullptr || plan_.length <= division_.block_length)) {
       cursor_.skip(length_);
     } else {
       shape_ = shape;
@@ -210,6 +223,7 @@ class Worker {
   const Division& division_;
   Operands operands_;
   PieceCursor cursor_;
+  int64_t blocks_;
   Block block_{};
   void* prefix_ = nullptr;
 
