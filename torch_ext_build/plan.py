@@ -97,4 +97,5 @@ class Plan:
         link = [*self.compiler, "-shared", "-fopenmp", *map(str, objects), "-o", str(self.library)]
         link += [f"-L{folder}" for folder in dict.fromkeys(folders)]
         link += [f"-l{name}" for name in dict.fromkeys(libraries)]
-        return [*compiles, Step(self.library, objects, [*link, *self.link_flags])]
+        # They also take the longest, so they start first.
+        return [*reversed(compiles), Step(self.library, objects, [*link, *self.link_flags])]

@@ -39,6 +39,14 @@ struct ScanOperator {
   // Whether start(initial) exists, to stand for the identity where the caller gives a value.
   static constexpr bool kTakesInitial = false;
 
+  // Optionally, the few values that the operator's own members take, numbered from zero. An engine
+  // may then compile a loop for each, with them as constants.
+  static constexpr int kVariants = 1;
+  static TORCH_EXT_INLINE int variant() { return 0; }
+  static TORCH_EXT_INLINE void become(int /*variant*/) {}
+
+  static TORCH_EXT_INLINE bool reads(int /*input*/) { return true; }
+
   // The same state with its fields back in range. Engines call it on each state that they go on
   // to combine again.
   template <typename State>

@@ -16,11 +16,18 @@ struct Recurrence : ScanOperator<Value, 3> {
   static constexpr bool kHasPlainCase = true;
   static constexpr bool kFloatsArePlain = true;
 
-  // Without this the third input is not read.
   bool weighted;
   // h -> a * (h + b) instead, with h + b as the output of an exclusive scan. Run backwards, that
   // is the transpose of the ordinary form.
   bool transposed;
+
+  static constexpr int kVariants = 4;
+  TORCH_EXT_INLINE int variant() const { return weighted + 2 * transposed; }
+  TORCH_EXT_INLINE void become(int variant) {
+    weighted = variant % 2;
+    transposed = variant / 2;
+  }
+  TORCH_EXT_INLINE bool reads(int input) const { return input < 2 || weighted; }
 
   struct State {
     Number gate, h;

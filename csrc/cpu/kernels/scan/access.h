@@ -93,15 +93,16 @@ class Access {
   }
 
   Access() = default;
-  TORCH_EXT_INLINE Access(const Stream& stream, int lanes) : stream_(stream), lanes_(lanes) {
+  // `may_differ` says that the format does not tell whether this stream is narrow.
+  TORCH_EXT_INLINE Access(const Stream& stream, int lanes, bool may_differ = false)
+      : stream_(stream), lanes_(lanes) {
+    if (!may_differ) stream_.narrow = resolve(Format::narrow, stream.narrow);
     repeat<kLanes>([&](int i) TORCH_EXT_INLINE_LAMBDA {
       offset_[i] = i == 0 ? 0 : std::min(i, lanes - 1) * stream.lane_bytes;
     });
   }
 
-  TORCH_EXT_INLINE bool is_narrow() const {
-    return kFloating && resolve(Format::narrow, stream_.narrow);
-  }
+  TORCH_EXT_INLINE bool is_narrow() const { return kFloating && stream_.narrow; }
   TORCH_EXT_INLINE bool has_squares() const {
     return is_across() || (kParts == 1 && std::abs(stream_.step_bytes) == (is_narrow() ? 4 : 8));
   }

@@ -103,7 +103,7 @@ void Division::shape_across(const ScanPlan& plan, const BlockScanner& scanner) {
   int64_t row_bytes = 0;
   for (int role = 0; role < ScanPlan::kRoles; ++role) {
     if (role == ScanPlan::kInitial) continue;
-    transposes |= is_along[role] && lines.stride[role] != 0;
+    transposes |= is_along[role];
     if (lines.stride[role] != 1) continue;
     row_bytes = std::max(row_bytes, plan.operand[role].step * size_of(scanned[role]));
   }
@@ -148,7 +148,7 @@ Division::Division(const ScanPlan& plan, const BlockScanner& scanner) {
   for (int role = 0; role < ScanPlan::kRoles; ++role) {
     const int64_t step = plan.operand[role].step, stride = lines.stride[role];
     scanned[role] = scanned_dtype(plan, role, scanner.element);
-    is_along[role] = step != 0 && plan.length > 1 && (stride == 0 || step < stride);
+    is_along[role] = step == 0 || stride == 0 ? along : plan.length > 1 && step < stride;
   }
   threads = threads_for(all.count() * plan.length * scanner.cost, kThreadElements);
   along ? shape_along(plan, scanner) : shape_across(plan, scanner);

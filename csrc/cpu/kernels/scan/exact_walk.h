@@ -106,9 +106,10 @@ class ExactWalk {
       } else {
         const State own = scan_lanes(op, state);
         state = op.combine(prefix, own);
+        // A second combination waits less for the vector before, and pays if it is cheap.
+        const State total = Op::kCommutes ? op.combine(prefix, last_of(own)) : last_of(state);
         if (exclusive) state = Words<State>::template shuffled<ShiftedUp>(prefix, state);
-        // Taking the last of `state` would make each vector wait longer for the one before.
-        prefix = op.combine(prefix, last_of(own));
+        prefix = total;
       }
       if constexpr (kWrites) {
         output.template write<1>(to, {in_order(op.project(state, inputs))});

@@ -15,6 +15,12 @@ constexpr bool kSpecialises = false;
 constexpr bool kSpecialises = true;
 #endif
 
+// Whether it is usual for all of an operator's values to be floats in memory, or for none to be.
+template <typename Op, typename Value = typename Op::Value>
+constexpr bool kIsOftenNarrow = Access<Value>::kFloating && !std::is_same_v<Op, DoubleSum<Value>>;
+template <typename Op, typename Value = typename Op::Value>
+constexpr bool kIsOftenWide = !Access<Value>::kFloating || !std::is_same_v<Op, Sum<Value>>;
+
 template <typename Op>
 class Scanner final : public BlockScanner {
   using State = typename Op::State;
@@ -69,6 +75,7 @@ class Scanner final : public BlockScanner {
     int lanes;
     Progress<State>* progress;
   };
+  static constexpr int kAnyVariant = -1;
   using Loop = void (Scanner::*)(const Block&, const Vectors&) const;
 
   template <Pass kOfLines, Pass kOfTiles>
@@ -95,56 +102,72 @@ class Scanner final : public BlockScanner {
 
   // Branches on the format show only in the cheaper operators, which get a loop for the usual ones.
   template <Pass kPass>
-  static Loop loop_for(const Block& block, int lanes) {
+  Loop loop_for(const Block& block, int lanes) const {
     if constexpr (kSpecialises && Op::kCost * Values::kParts <= (kPass == Pass::Skip ? 2 : 4)) {
-      bool is_across = true, is_apart = true, is_narrow = true, is_wide = true;
-      for (const Stream* stream :
-           {&block.output, &block.positions, &block.input[0], &block.input[1], &block.input[2]}) {
-        if (stream->data == nullptr) continue;
-        (stream->across ? is_apart : is_across) = false;
-        if (stream != &block.positions) (stream->narrow ? is_wide : is_narrow) = false;
+      const Stream& output = block.output;
+      bool is_usual = true, is_uniform = true;
+      for (const Stream* other :
+           {&block.positions, &block.input[0], &block.input[1], &block.input[2]}) {
+        is_usual &= other->data == nullptr || other->across == output.across;
       }
-      if (is_across || is_apart) {
-        if constexpr (Op::kInputs > 1) {
-          return loop_for<kPass, Known::Varies>(block, lanes);
-        } else {
-          if constexpr (Values::kFloating && !std::is_same_v<Op, DoubleSum<typename Op::Value>>) {
-            if (is_narrow) return loop_for<kPass, Known::Yes>(block, lanes);
-          }
-          if constexpr (!Values::kFloating || !std::is_same_v<Op, Sum<typename Op::Value>>) {
-            if (is_wide) return loop_for<kPass, Known::No>(block, lanes);
-          }
-        }
+      for (int k = 0; k < kUniformInputs<Op>; ++k)
+        is_uniform &= block.input[k].narrow == output.narrow;
+      if constexpr (kIsOftenNarrow<Op>) {
+        if (is_usual && is_uniform && output.narrow) return loop_for_variant<kPass>(block, lanes);
+      }
+      if constexpr (Op::kInputs > 1) {
+        if (is_usual) return loop_for_layout<kPass, Known::Varies, kAnyVariant>(block, lanes);
+      } else if constexpr (kIsOftenWide<Op>) {
+        if (is_usual && is_uniform)
+          return loop_for_layout<kPass, Known::No, kAnyVariant>(block, lanes);
       }
     }
     constexpr bool kOfTiles = kPass == Pass::Record || kPass == Pass::Replay;
-    return &Scanner::loop<kPass, Format<kOfTiles ? Known::No : Known::Varies, Known::Varies>>;
+    using General = Format<kOfTiles ? Known::No : Known::Varies, Known::Varies>;
+    return &Scanner::loop<kPass, General, kAnyVariant>;
   }
 
-  template <Pass kPass, Known kNarrow>
-  static Loop loop_for(const Block& block, int lanes) {
+  template <Pass kPass, int kVariant = Op::kVariants - 1>
+  Loop loop_for_variant(const Block& block, int lanes) const {
+    if constexpr (kVariant > 0) {
+      if (op_.variant() < kVariant) return loop_for_variant<kPass, kVariant - 1>(block, lanes);
+    }
+    return loop_for_layout<kPass, Known::Yes, kVariant>(block, lanes);
+  }
+
+  template <Pass kPass, Known kNarrow, int kVariant>
+  static Loop loop_for_layout(const Block& block, int lanes) {
     using Apart = Format<Known::No, kNarrow>;
     if constexpr (kPass == Pass::Write || kPass == Pass::Skip) {
       if (block.output.across) {
-        return lanes == kLanes ? &Scanner::loop<kPass, Format<Known::Yes, kNarrow, Known::Yes>>
-                               : &Scanner::loop<kPass, Format<Known::Yes, kNarrow, Known::No>>;
+        if (lanes == kLanes)
+          return &Scanner::loop<kPass, Format<Known::Yes, kNarrow, Known::Yes>, kVariant>;
+        using Partial =
+            std::conditional_t<Op::kInputs == 1, Format<Known::Yes, kNarrow, Known::No>, AnyFormat>;
+        return &Scanner::loop<kPass, Partial, kAnyVariant>;
       }
     }
     if constexpr (kPass == Pass::Write) {
       const Piece& first = *block.pieces;
       if (block.piece_count == 1 && first.starts_segment && first.ends_segment &&
           block.initials.data == nullptr) {
-        return &Scanner::loop<Pass::WriteWhole, Apart>;
+        return &Scanner::loop<Pass::WriteWhole, Apart, kVariant>;
       }
     }
-    return &Scanner::loop<kPass, std::conditional_t<kPass == Pass::Skip, AnyFormat, Apart>>;
+    if constexpr (kPass == Pass::Skip) {
+      return &Scanner::loop<kPass, AnyFormat, kAnyVariant>;
+    } else {
+      return &Scanner::loop<kPass, Apart, kVariant>;
+    }
   }
 
-  template <Pass kPass, typename Format>
+  template <Pass kPass, typename Format, int kVariant>
   void loop(const Block& block, const Vectors& vectors) const {
+    Op op = op_;
+    if constexpr (kVariant != kAnyVariant) op.become(kVariant);
     constexpr bool kIsGeneral = kPass == Pass::Write || kPass == Pass::Skip;
     const auto [first_lane, count, lanes, progress] = vectors;
-    const Walk<Op, kPass, Format> walk(op_, block, lanes);
+    const Walk<Op, kPass, Format> walk(op, block, lanes);
     const Piece* pieces = block.pieces;
     const int64_t piece_count = kIsGeneral ? block.piece_count : 1;
     // Processors prefetch only so many lines at once.

@@ -20,6 +20,10 @@ enum class Pass {
   Replay,  // ...from which this writes.
 };
 
+// The last of several inputs is a weight or an index, which is often wider than the others.
+template <typename Op>
+constexpr int kUniformInputs = std::max(Op::kInputs - 1, 1);
+
 template <typename Op>
 using PlainOf = decltype(Op::compress(typename Op::State{}));
 
@@ -44,15 +48,14 @@ class Walk {
         block_(block),
         lanes_(lanes),
         exclusive_(!Op::kWritesPositions && block.exclusive),
-        has_last_input_(Op::kInputs < 3 || block.input[2].data != nullptr),
         direction_(splat<Position>(block.reverse ? -1 : 1)),
         output_(block.output, lanes),
         positions_(block.positions, lanes) {
     has_squares_ =
         !kWrites || (output_.has_squares() && (!Op::kWritesPositions || positions_.has_squares()));
     repeat<Op::kInputs>([&](int k) TORCH_EXT_INLINE_LAMBDA {
-      input_[k] = {block.input[k], lanes};
-      if (has_input(k)) has_squares_ &= input_[k].has_squares();
+      input_[k] = {block.input[k], lanes, k >= kUniformInputs<Op>};
+      if (op_.reads(k)) has_squares_ &= input_[k].has_squares();
       if (k < 2) has_wide_input_ |= !input_[k].is_narrow();
     });
   }
@@ -129,13 +132,11 @@ class Walk {
     positions_.to_next_vector(place.positions);
   }
 
-  TORCH_EXT_INLINE bool has_input(int k) const { return k < 2 || has_last_input_; }
-
   template <int kSteps>
   TORCH_EXT_INLINE void read(Place& place, Inputs (&inputs)[kSteps]) const {
     repeat<Op::kInputs>([&](int k) TORCH_EXT_INLINE_LAMBDA {
       const auto values =
-          has_input(k) ? input_[k].template read<kSteps>(place.input[k]) : Steps<Value, kSteps>{};
+          op_.reads(k) ? input_[k].template read<kSteps>(place.input[k]) : Steps<Value, kSteps>{};
       repeat<kSteps>([&](int i) TORCH_EXT_INLINE_LAMBDA { inputs[i][k] = values.step[i]; });
     });
   }
@@ -231,7 +232,7 @@ class Walk {
   const Op op_;
   const Block& block_;
   int lanes_;
-  bool exclusive_, has_last_input_, has_squares_, has_wide_input_ = false;
+  bool exclusive_, has_squares_, has_wide_input_ = false;
   Position direction_;
   Access<Value, Format> input_[Op::kInputs], output_;
   Access<Position, Format> positions_;
