@@ -53,10 +53,8 @@ def make_plan(ext: Extension, toolchain: Toolchain | None) -> Plan:
     backend_supported = recent_torch and torch.distributed.is_available()
     # Dependency files leave out system headers, so each torch gets objects of its own.
     variant = f"torch-{torch.__version__}"
-    sanitize = []
-    if sanitizers := os.environ.get("TORCH_EXT_SANITIZE"):
+    if sanitizers := os.environ.get("TORCH_EXT_SANITIZE", ""):
         variant += "-sanitized"
-        sanitize = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-O1", "-g1"]
     return Plan(
         folder=OBJECTS / variant,
         families=sources.choose_families(os.environ.get("TORCH_EXT_OPS", ""), backend_supported),
@@ -69,8 +67,9 @@ def make_plan(ext: Extension, toolchain: Toolchain | None) -> Plan:
         libraries=ext.libraries,
         gpu=toolchain,
         strict=os.environ.get("TORCH_EXT_STRICT") == "1",
-        compile_flags=[*sanitize, *settings.words("CXXFLAGS")],
-        link_flags=[*sanitize, *settings.words("LDFLAGS")],
+        sanitizers=sanitizers,
+        compile_flags=settings.words("CXXFLAGS"),
+        link_flags=settings.words("LDFLAGS"),
     )
 
 

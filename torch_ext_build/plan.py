@@ -41,12 +41,18 @@ class Plan:
     libraries: Sequence[str] = ()
     gpu: Toolchain | None = None
     strict: bool = False  # GPU kernels: warnings and register spills are errors
+    sanitizers: str = ""  # host code: the value of -fsanitize=
     compile_flags: Sequence[str] = ()  # the user's, which come last and so prevail
     link_flags: Sequence[str] = ()
 
     @property
     def library(self) -> Path:
         return self.folder / "_C.so"
+
+    @property
+    def _sanitize(self) -> list[str]:
+        flags = [f"-fsanitize={self.sanitizers}", "-fno-sanitize-recover=all", "-O1", "-g1"]
+        return flags if self.sanitizers else []
 
     def _host_step(self, source: Path, output: str, flags: Sequence[str] = ()) -> Step:
         command = [*self.compiler, f"-std={self.standard}", *_HOST_FLAGS, *flags, f"-I{CSRC}"]
@@ -60,11 +66,13 @@ class Plan:
             # Only the module is told, so that a change of families recompiles nothing else.
             told = self.families if source == MODULE else ()
             defines = [f"-DTORCH_EXT_WITH_{family.upper()}" for family in told]
-            yield self._host_step(source, f"{source}.o", defines)
+            yield self._host_step(source, f"{source}.o", [*defines, *self._sanitize])
 
     def cpu_kernel_steps(self) -> Iterator[Step]:
         for name, isa_flags in cpu.instruction_sets(self.machine).items():
             flags = [*cpu.KERNEL_FLAGS, *isa_flags, f"-DTORCH_EXT_ISA={name}"]
+            if self.sanitizers and cpu.can_run(name):
+                flags += [*self._sanitize, *cpu.SANITIZED_KERNEL_FLAGS]
             for source in sources.find(cpu.KERNELS, ".cpp", self.families):
                 yield self._host_step(source, f"{source}.{name}.o", flags)
 
@@ -86,7 +94,8 @@ class Plan:
             output = self.folder / f"{source}.o"
             yield compile_step(compiler, translated.get(source, source), output)
         for source in sources.find(GPU_SOURCES, ".cpp", self.families):
-            yield self._host_step(translated.get(source, source), f"{source}.o", flags)
+            host_flags = [*flags, *self._sanitize]
+            yield self._host_step(translated.get(source, source), f"{source}.o", host_flags)
 
     def steps(self) -> list[Step]:
         # The linker keeps the first copy of an inline function, so wide instructions come last.
@@ -97,5 +106,6 @@ class Plan:
         link = [*self.compiler, "-shared", "-fopenmp", *map(str, objects), "-o", str(self.library)]
         link += [f"-L{folder}" for folder in dict.fromkeys(folders)]
         link += [f"-l{name}" for name in dict.fromkeys(libraries)]
+        link += [*self._sanitize, *self.link_flags]
         # They also take the longest, so they start first.
-        return [*reversed(compiles), Step(self.library, objects, [*link, *self.link_flags])]
+        return [*reversed(compiles), Step(self.library, objects, link)]

@@ -55,6 +55,15 @@ def test_wide_instructions_stay_in_their_objects_and_are_linked_last(machine, mo
     assert set(widths) == {0, 1, 2}
 
 
+def test_sanitizers_reach_all_but_the_kernels_that_cannot_run(machine, monkeypatch):
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: "AVX2")
+    monkeypatch.setenv("TORCH_EXT_SANITIZE", "address")
+    commands = machine.build(CPU_TORCH)
+    plain = {name for name, words in commands.items() if "-fsanitize=address" not in words}
+    assert plain and plain == {name for name in commands if name.endswith(".avx512.o")}
+
+
 def test_only_what_changed_is_compiled_again(machine):
     machine.program("opt/rocm/bin/hipcc")
     rocm_torch = TorchFlavour(hip="6.4", architectures=("gfx90a",))
