@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from ranks import on_ranks
 
 import torch_ext.distributed
+from torch_ext.distributed import planner
 from torch_ext.distributed.launch import join, run_ranks
 from torch_ext.distributed.self_check import check_reduce_scatter
 
@@ -192,6 +194,51 @@ def test_creation_names_the_rank_that_never_comes(absent):
         dist.barrier()
 
     run_ranks(4, main)
+
+
+def raises_at_once_for(dead, create):
+    """With a timeout that outlasts the test's."""
+    with pytest.raises(dist.DistBackendError, match=f"rank {dead} has died or exited while"):
+        create(600)
+
+
+@pytest.mark.parametrize("dead", [0, 2])
+def test_creation_notices_a_rank_that_died_before_it(dead):
+    def main():
+        if dist.get_rank() == dead:
+            os._exit(1)
+        raises_at_once_for(dead, lambda seconds: dist.new_group(timeout=timedelta(seconds=seconds)))
+
+    run_ranks(3, main, lost=[dead])
+
+
+def test_creation_notices_a_rank_that_died_waiting_for_a_late_one():
+    def main():
+        rank = int(os.environ["RANK"])
+        if rank == 1:
+            sign_in = dist.PrefixStore.add
+            dist.PrefixStore.add = lambda *arguments: (sign_in(*arguments), os._exit(1))
+        time.sleep(0.3 * rank)
+        raises_at_once_for(1, lambda seconds: join("torch_ext", seconds))
+
+    run_ranks(3, main, backend=None, lost=[1])
+
+
+def test_other_machines_hear_of_a_death_during_creation():
+    def main():
+        rank = int(os.environ["RANK"])
+        socket.gethostname = lambda: f"machine {rank // 2}"
+        if rank == 3:
+            planner.plan = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        raises_at_once_for(3, lambda seconds: join("torch_ext", seconds))
+
+    run_ranks(4, main, backend=None, lost=[3])
+
+
+@on_ranks(2)
+def test_a_late_rank_is_not_taken_for_dead(rank):
+    time.sleep(0.8 * rank)
+    dist.barrier(dist.new_group())
 
 
 @on_ranks(2)

@@ -7,16 +7,22 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from torch_ext._extension import _C, require
 from torch_ext.distributed import planner
 from torch_ext.distributed.discovery import Neighbourhood
+from torch_ext.distributed.processes import Process
 from torch_ext.distributed.rank_table import read_topology
 from torch_ext.distributed.rendezvous import Rendezvous
+from torch_ext.distributed.shared_tensors import uses_our_backend
 from torch_ext.distributed.topology import Topology
 
 require("comm", 'init_process_group("torch_ext")')
+
+# The default group's live ranks on this machine, which a subgroup watches from its start.
+_neighbours: dict[int, Process] = {}
 
 
 @atexit.register
@@ -29,7 +35,12 @@ def create_backend(options: Any) -> Any:
     """Whatever goes wrong on one rank, all raise."""
     rank, size = options.group_rank, options.group_size
     global_ranks = list(options.global_ranks_in_group)
-    rendezvous = Rendezvous(options.store, rank, global_ranks or range(size), options.timeout)
+    # The default group is created without a list of ranks.
+    is_default = not global_ranks
+    if is_default or not uses_our_backend(None, torch.device("cpu")):
+        _neighbours.clear()
+    numbers = global_ranks or range(size)
+    rendezvous = Rendezvous(options.store, rank, numbers, options.timeout, _neighbours)
     with ExitStack() as cleanup, rendezvous.sharing_errors():
         neighbourhood = Neighbourhood(rendezvous, cleanup)
         algorithm = os.environ.get("TORCH_EXT_ALGORITHM", "").strip()
@@ -56,6 +67,10 @@ def create_backend(options: Any) -> Any:
             options.timeout,
         )
         rendezvous.gather(None)
+    if is_default:
+        _neighbours.update(
+            each for each in rendezvous.neighbours.items() if not each[1].has_ended()
+        )
     # No rank may leave, and take the store with it, while another still reads it.
     backend.barrier().wait()
     return backend
@@ -71,7 +86,6 @@ def _find_topology(
         leaders = rendezvous.gather(neighbourhood.lowest_neighbour())
         return Topology.from_labels([(0, leader) for leader in leaders])
 
-    # The default group is created without a list of ranks.
     world_size = dist.get_world_size() if global_ranks else rendezvous.size
     if declared.size != world_size:
         raise ValueError(

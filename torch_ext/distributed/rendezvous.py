@@ -3,7 +3,7 @@
 import json
 import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -11,31 +11,49 @@ from typing import Any
 import torch.distributed as dist
 
 from torch_ext.distributed import gloo
+from torch_ext.distributed.processes import Process
+
+_SECONDS_BEFORE_SUSPICION = 0.5
 
 
 class Rendezvous:
-    """Every rank makes the same calls, in the same order."""
+    """Every rank makes the same calls, in the same order.
+
+    `neighbours` are the processes on this machine, by rank in the job, whose end is watched for.
+    Those that are given here are watched before they arrive.
+    """
 
     def __init__(
-        self, store: dist.Store, rank: int, global_ranks: Sequence[int], timeout: timedelta
+        self,
+        store: dist.Store,
+        rank: int,
+        global_ranks: Sequence[int],
+        timeout: timedelta,
+        neighbours: Mapping[int, Process],
     ) -> None:
         self.rank, self.size, self.timeout = rank, len(global_ranks), timeout
         self._global_ranks = global_ranks
+        self.neighbours = {each: neighbours[each] for each in global_ranks if each in neighbours}
         self._turn = 0
         # A store outlives its groups, and torch reuses their names. Keys under a fresh secret
         # cannot be those of an earlier group.
         if rank == 0:
             store.set("secret", secrets.token_hex(16))
-        if not self._appears(store, "secret"):
+        if not self._appears(store, "secret", self._find_dead_neighbour):
             raise self._timed_out([0])
         self.secret = store.get("secret").decode()
         self._store = dist.PrefixStore(self.secret, store)
+        own = Process.own()
         try:
-            # Gloo's own wait for the ranks would name nobody, and ignore Ctrl-C.
-            self.gather(None)
+            arrived = map(Process._make, self.gather(own))
         finally:
             if rank == 0:
                 store.delete_key("secret")
+        for number, process in zip(global_ranks, arrived, strict=True):
+            if process.is_beside(own):
+                self.neighbours[number] = process
+        # Gloo's own wait would name nobody, and miss Ctrl-C or a rank that died after it arrived.
+        self.gather(None)
         self.gloo = self.connect_gloo("ranks", rank, self.size)
 
     def connect_gloo(self, name: str, rank: int, size: int) -> Any:
@@ -79,28 +97,42 @@ class Rendezvous:
         complete = f"{self._turn}/complete"
         if self._store.add(f"{self._turn}/count", 1) == self.size:
             self._store.set(complete, "")
-        elif not self._appears(self._store, complete):
+        elif not self._appears(self._store, complete, self._find_dead_rank):
             absent = [rank for rank, key in enumerate(keys) if not self._store.check([key])]
             if absent:
                 raise self._timed_out(absent)
         return [json.loads(text) for text in self._store.multi_get(keys)]
 
-    def _appears(self, store: dist.Store, key: str) -> bool:
+    def _appears(self, store: dist.Store, key: str, find_dead: Callable[[], int | None]) -> bool:
         """Polls until the timeout, because Ctrl-C cannot interrupt the store's own wait."""
         start = time.monotonic()
         while not store.check([key]):
             waited = time.monotonic() - start
             if waited > self.timeout.total_seconds():
                 return False
+            if waited > _SECONDS_BEFORE_SUSPICION and (dead := find_dead()) is not None:
+                raise self._gave_up(f"rank {dead} has died or exited while the group was created")
             time.sleep(min(0.0005 + waited / 8, 0.1))
         return True
 
+    def _find_dead_neighbour(self) -> int | None:
+        return next((rank for rank, each in self.neighbours.items() if each.has_ended()), None)
+
+    def _find_dead_rank(self) -> int | None:
+        """The first death that any rank has seen, since others follow from it."""
+        if (dead := self._find_dead_neighbour()) is not None:
+            self._store.compare_set("dead", "", str(dead))
+        return int(self._store.get("dead")) if self._store.check(["dead"]) else None
+
     def _timed_out(self, absent: Sequence[int]) -> Exception:
-        self._turn = -1  # Telling the others would take a second timeout.
         names = ", ".join(f"rank {self._global_ranks[rank]}" for rank in absent[:8])
         more = f" and {len(absent) - 8} more" if len(absent) > 8 else ""
-        return dist.DistBackendError(
-            f"torch_ext: rank {self._global_ranks[self.rank]} timed out after "
+        return self._gave_up(
+            f"rank {self._global_ranks[self.rank]} timed out after "
             f"{self.timeout // timedelta(milliseconds=1)} ms, waiting for {names}{more} "
             "to create the group"
         )
+
+    def _gave_up(self, cause: str) -> Exception:
+        self._turn = -1  # Telling the others would take a timeout.
+        return dist.DistBackendError(f"torch_ext: {cause}")
