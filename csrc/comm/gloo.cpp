@@ -123,8 +123,9 @@ class PointToPoint : public c10d::Work {
                       name_, ": rank ", peer, " is not another rank of this group");
     TORCH_CHECK_VALUE(tag >= 0 && (tag < kFirstTag || tag > kUnusedTag), name_, ": tag ", tag,
                       " is negative or reserved");
-    if (block_.layout) packed_.resize(tensor.nbytes());
-    if (block_.layout && type == OpType::SEND) {
+    if (block_.layout) {
+      // For a receive too, because a short message leaves the rest of the tensor as it was.
+      packed_.resize(tensor.nbytes());
       block_.read(0, block_.count, tensor.itemsize(), packed_.data());
     }
     reporting_failure(name_, [&] {

@@ -203,8 +203,8 @@ void Session::close(Clock::duration patience) {
     communicator = communicator_;
   }
   if (!communicator) return;
-  settle(*queue_, *communicator,
-         patience);  // Callbacks may start more collectives until this is over.
+  // Callbacks may start more collectives until this is over.
+  settle(*queue_, *communicator, patience);
   communicator->peers().retire();
   {
     const std::lock_guard lock(mutex_);

@@ -42,9 +42,8 @@ class Session {
   // Raises if the group is destroyed, or belongs to the process that this one was forked from.
   std::shared_ptr<Communicator> communicator(const char* name) const;
 
-  // `body` makes the calls of `communicator`. A blocking
-  // submission returns null, as NCCL's do: making a Work and waiting on it from Python would take
-  // longer than a small collective does.
+  // `body` makes the calls of `communicator`. A blocking submission returns null, as NCCL's do:
+  // making a Work and waiting on it from Python would take longer than a small collective does.
   template <typename Body>
   WorkPointer submit(const Submission& submission,
                      const std::shared_ptr<Communicator>& communicator, Body&& body) {

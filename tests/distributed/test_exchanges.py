@@ -77,6 +77,16 @@ def test_send_and_receive(rank, size):
 
 
 @on_ranks(2)
+def test_a_short_message_leaves_the_rest_of_a_strided_tensor_alone(rank):
+    base = torch.full((6,), 7)
+    if rank == 0:
+        dist.send(torch.tensor([1, 2]), 1)
+    else:
+        dist.recv(base[::2], 0)
+        assert base.tolist() == [1, 7, 2, 7, 7, 7]
+
+
+@on_ranks(2)
 def test_sparse_all_reduce(rank):
     x = torch.tensor([1.0, 0, 0, 0] if rank else [2.0, 0, 5, 0]).to_sparse()
     dist.all_reduce(x)
