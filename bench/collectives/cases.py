@@ -16,7 +16,8 @@ from torch_ext.distributed import empty
 from torch_ext.distributed.spelling import all_gather_single, reduce_scatter_single
 
 KIB, MIB = 1 << 10, 1 << 20
-COALESCED_TENSORS = 4
+_COALESCED_TENSORS = 4
+_PERIOD = 65521  # Of the values, which would take longer to draw than to reduce.
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def _tensors(
     case: Case, group: dist.ProcessGroup, shared: bool
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The outputs and the inputs, which are one list if the collective works in place."""
-    ranks, copies = group.size(), COALESCED_TENSORS if case.form == "coalesced" else 1
+    ranks, copies = group.size(), _COALESCED_TENSORS if case.form == "coalesced" else 1
     count = max(case.size // case.dtype.itemsize // copies, 1)
     generator = torch.Generator().manual_seed(group.rank())
 
@@ -95,8 +96,11 @@ def _tensors(
         else:
             tensor = allocate(rows * columns, dtype=case.dtype)
         # Sums and products of these are exact in any order.
-        signs = torch.randint(2, tensor.shape, dtype=torch.int8, generator=generator)
-        return tensor.copy_(signs if case.dtype is torch.bool else 2 * signs - 1)
+        bits = torch.randint(2, (min(tensor.numel(), _PERIOD),), generator=generator)
+        period = (bits if case.dtype is torch.bool else 2 * bits - 1).to(case.dtype)
+        values = period.repeat(math.ceil(tensor.numel() / _PERIOD))[: tensor.numel()]
+        (tensor.t() if case.layout == "transposed" else tensor).view(-1).copy_(values)
+        return tensor
 
     columns = math.isqrt(max(count // ranks, 1)) if case.layout == "transposed" else 1
     if case.collective not in ("reduce-scatter", "all-gather"):

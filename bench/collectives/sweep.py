@@ -37,8 +37,8 @@ def run(settings: Settings) -> Iterator[Result]:
     rng = settings.random("collectives sweep")
     odd, even = rng.sample([3, 5, 7], 2), rng.choice([4, 6, 8])
     for ranks in odd[:1] if settings.quick else sorted([2, *odd, even]):
-        largest = MIB if settings.quick else 256 * MIB // ranks
-        each = 2 if settings.quick else 12
+        largest = MIB if settings.quick else 98 * MIB // ranks
+        each = 2 if settings.quick else 9
         drawn = [_draw(rng, interface, largest) for interface in _INTERFACES * each]
         cases = [case for case in drawn if settings.wants(_group(case))]
         for case, times in zip(cases, time_on_ranks(ranks, cases, ["ours", "Gloo"]), strict=True):
@@ -61,7 +61,7 @@ def _draw(rng: random.Random, interface: str, largest: int) -> Case:
         return Case(collective, 0, interface=interface)
     dtype = rng.choice(list(_OPS))
     op = rng.choice(_OPS[dtype]) if "reduce" in collective else Case.op
-    # Squaring the draw favours large sizes, where forms and layouts differ most.
-    count = round((largest / dtype.itemsize) ** (1 - rng.random() ** 2))
+    # The draw leans to large sizes, where forms and layouts differ most.
+    count = round((largest / dtype.itemsize) ** (1 - rng.random() ** 1.5))
     layout = rng.choice(["contiguous", "contiguous", "strided", "transposed"])
     return Case(collective, count * dtype.itemsize, dtype, op, form, layout, interface)

@@ -87,7 +87,8 @@ Block block_of(const char* name, const at::Tensor& tensor, bool written) {
   if (!tensor.is_contiguous()) {
     TORCH_CHECK_VALUE(!written || at::has_internal_overlap(tensor) != at::MemOverlap::Yes, name,
                       ": the output holds one element at several indices; clone it");
-    auto layout = std::make_shared<Layout<1>>();
+    auto layout = std::make_shared<StridedLayout>();
+    layout->copy_rows = TORCH_EXT_FOR_CURRENT_ISA(copy_rows);
     for (int64_t i = tensor.dim() - 1; i >= 0; --i) {
       auto* inner = layout->dims > 0 ? &layout->dim[layout->dims - 1] : nullptr;
       if (inner && tensor.stride(i) == inner->size * inner->stride[0]) {

@@ -1,4 +1,4 @@
-// The CPU kernel that moves and reduces ranks' data, for the op reduce_ranks and for the backend.
+// The CPU kernels that move and reduce ranks' data, for the op reduce_ranks and for the backend.
 #pragma once
 
 #include <cstddef>
@@ -37,6 +37,16 @@ struct Move {
 // may touch what another writes.
 using BatchKernel = void(const Merge* merge, Move* moves, int move_count);
 
-TORCH_EXT_DECLARE_PER_ISA(BatchKernel run_batch)
+// Strides are in elements.
+struct StridedRows {
+  char* data;
+  int64_t row_stride, column_stride;
+};
+
+// Copies elements of 1, 2, 4, 8 or 16 bytes. One side has a column stride of one.
+using RowsKernel = void(StridedRows to, StridedRows from, int64_t rows, int64_t columns,
+                        int element_bytes);
+
+TORCH_EXT_DECLARE_PER_ISA(BatchKernel run_batch; RowsKernel copy_rows)
 
 }  // namespace torch_ext::cpu

@@ -4,16 +4,22 @@
 #include <cstdint>
 #include <memory>
 
+#include "cpu/reduce.h"
 #include "ops/layout.h"
 
 namespace torch_ext::comm {
+
+// Where a strided tensor's elements lie, and the kernel that reaches them.
+struct StridedLayout : Layout<1> {
+  cpu::RowsKernel* copy_rows;
+};
 
 struct Block {
   // The first element; with a layout, the first of the whole tensor.
   char* data = nullptr;
   int64_t count = 0;
-  std::shared_ptr<const Layout<1>> layout;  // Null if the elements are contiguous.
-  int64_t first = 0;                        // With a layout, the index at which the block starts.
+  std::shared_ptr<const StridedLayout> layout;  // Null if the elements are contiguous.
+  int64_t first = 0;  // With a layout, the index at which the block starts.
 
   Block slice(int64_t start, int64_t length, int element_bytes) const {
     if (layout) return {data, length, layout, first + start};

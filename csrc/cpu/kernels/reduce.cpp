@@ -9,6 +9,7 @@
 #include <iterator>
 
 #include "cpu/kernels/half.h"
+#include "cpu/kernels/staging.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 namespace {
@@ -311,6 +312,16 @@ void run_batch(const Merge* merge, Move* moves, int move_count) {
   }
   for (int i = 0; i < move_count; ++i) finish(moves[i]);
   if (streams) end_streaming();
+}
+
+void copy_rows(StridedRows to, StridedRows from, int64_t rows, int64_t columns, int element_bytes) {
+  const DType dtype = element_bytes == 1   ? DType::UInt8
+                      : element_bytes == 2 ? DType::UInt16
+                      : element_bytes == 4 ? DType::UInt32
+                      : element_bytes == 8 ? DType::UInt64
+                                           : DType::Complex128;
+  copy_matrix({to.data, dtype, to.row_stride, to.column_stride},
+              {from.data, dtype, from.row_stride, from.column_stride}, rows, columns);
 }
 
 }  // namespace torch_ext::cpu::TORCH_EXT_ISA
