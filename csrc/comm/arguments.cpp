@@ -3,6 +3,7 @@
 #include <ATen/MemoryOverlap.h>
 #include <c10/core/CPUAllocator.h>
 
+#include "cpu/pages.h"
 #include "ops/operands.h"
 #include "ops/reduce.h"
 
@@ -45,6 +46,11 @@ void find_overlap(Request& request, int rank) {
                              input.data != output.data || input.layout || output.layout;
     }
   }
+}
+
+// Functional collectives and FSDP2 pass outputs whose pages have yet to be touched.
+void expect_fresh(const at::Tensor& output) {
+  if (output.is_contiguous()) cpu::prefer_huge_pages(output.mutable_data_ptr(), output.nbytes());
 }
 
 Request finish(Request request, int rank) {
@@ -114,6 +120,7 @@ Request Arguments::reduce_scatter(const Tensor& output, const Tensor& input, Op 
   request.outputs[rank_] = block(request, output, kWritten);
   request.inputs = even_blocks(request, input, kRead, output.numel());
   request.header.heap_offset = heap_offset(input);
+  expect_fresh(output);
   set_op(request, op);
   return finish(std::move(request), rank_);
 }
@@ -134,6 +141,7 @@ Request Arguments::all_gather(const Tensor& output, const Tensor& input) const {
   request.inputs[rank_] = block(request, input, kRead);
   request.outputs = even_blocks(request, output, kWritten, input.numel());
   request.header.heap_offset = heap_offset(input);
+  expect_fresh(output);
   return finish(std::move(request), rank_);
 }
 
