@@ -196,33 +196,11 @@ Request Arguments::broadcast(const Tensor& tensor, int64_t root) const {
 }
 
 Request Arguments::gather(Tensors outputs, const Tensor& input, int64_t root) const {
-  Request request = start(Collective::AllGather, input);
-  set_root(request, root);
-  request.inputs.resize(size_);
-  request.inputs[root] = block(request, input, kRead);
-  request.outputs.resize(size_);
-  if (root == rank_) {
-    request.outputs = blocks(request, outputs, kWritten);
-    for (int r = 0; r < size_; ++r) check_count(r, request.outputs[r], request.inputs[root]);
-  }
-  request.header.count = input.numel();
-  find_overlap(request, rank_);
-  return request;
+  return with_root(input, kRead, outputs, root);
 }
 
 Request Arguments::scatter(const Tensor& output, Tensors inputs, int64_t root) const {
-  Request request = start(Collective::AllGather, output);
-  set_root(request, root);
-  request.outputs.resize(size_);
-  request.outputs[root] = block(request, output, kWritten);
-  request.inputs.resize(size_);
-  if (root == rank_) {
-    request.inputs = blocks(request, inputs, kRead);
-    for (int r = 0; r < size_; ++r) check_count(r, request.inputs[r], request.outputs[root]);
-  }
-  request.header.count = output.numel();
-  find_overlap(request, rank_);
-  return request;
+  return with_root(output, kWritten, inputs, root);
 }
 
 Request Arguments::all_to_all(Tensors outputs, Tensors inputs) const {
@@ -250,6 +228,24 @@ Header Arguments::sparse_all_reduce(const Tensor& tensor, Op op) const {
   header.split = tensor.sparse_dim();
   for (int64_t size : tensor.sizes()) header.split = mix(header.split, size);
   return header;
+}
+
+// Each rank's `single` goes to or comes from its place in the root's `list`.
+Request Arguments::with_root(const Tensor& single, bool written, Tensors list, int64_t root) const {
+  Request request = start(Collective::AllGather, single);
+  set_root(request, root);
+  request.inputs.resize(size_);
+  request.outputs.resize(size_);
+  Block& own = (written ? request.outputs : request.inputs)[root];
+  own = block(request, single, written);
+  if (root == rank_) {
+    std::vector<Block>& listed = written ? request.inputs : request.outputs;
+    listed = blocks(request, list, !written);
+    for (int rank = 0; rank < size_; ++rank) check_count(rank, listed[rank], own);
+  }
+  request.header.count = single.numel();
+  find_overlap(request, rank_);
+  return request;
 }
 
 Request Arguments::start(Collective collective, const Tensor& model) const {

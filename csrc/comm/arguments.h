@@ -56,6 +56,7 @@ class Arguments {
   }
 
  private:
+  Request with_root(const Tensor& single, bool written, Tensors list, int64_t root) const;
   Request start(Collective collective, const Tensor& model) const;
   void set_op(Request& request, Op op) const;
   void set_root(Request& request, int64_t root) const;

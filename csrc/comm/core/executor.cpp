@@ -128,9 +128,9 @@ void Executor::release_shared_tensors() {
 }
 
 void Executor::run_turns(int64_t first, int64_t end) {
-  StoreTrial& trial = trials_[static_cast<int>(schedule_->collective)][schedule_->shared];
   const int64_t length = std::min(end * chunk_length_, longest_block_) - first * chunk_length_;
   const int64_t bytes = length * request_->element_bytes;
+  StoreTrial& trial = trial_for(bytes);
   // Across hosts, the network sets the pace and reads the staging from this very core.
   const bool on_trial = bytes >= kTrialFromBytes && peers_.members().hosts().size() == 1;
   const bool timing = on_trial && trial.timing();
@@ -147,6 +147,14 @@ void Executor::run_turns(int64_t first, int64_t end) {
     batch_.flush();
   }
   if (on_trial) trial.end_stretch(timing ? 1.0 * (Clock::now() - start).count() / bytes : 0);
+}
+
+// What wins for one size says little of a much greater one, so each factor of four has its own.
+StoreTrial& Executor::trial_for(int64_t bytes) {
+  auto& by_size = trials_[static_cast<int>(schedule_->collective)][schedule_->shared];
+  size_t size = 0;
+  while (size + 1 < std::size(by_size) && bytes >= kTrialFromBytes << 2 * (size + 1)) ++size;
+  return by_size[size];
 }
 
 void Executor::run_step(const Step& step, int64_t round) {

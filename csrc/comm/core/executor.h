@@ -41,6 +41,7 @@ class Executor {
   void find_shared_tensors();
   void release_shared_tensors();
   void run_turns(int64_t first, int64_t end);
+  StoreTrial& trial_for(int64_t bytes);
   void run_step(const Step& step, int64_t round);
   void copy(const Step& step, const Chunk& chunk);
   void reduce(const Step& step, const Chunk& chunk);
@@ -62,7 +63,7 @@ class Executor {
   // Signals count rounds over the group's whole life, so they never need resetting.
   uint64_t rounds_before_ = 0;
 
-  StoreTrial trials_[3][2];  // By collective, and by whether its tensors are shared.
+  StoreTrial trials_[3][2][4];  // By collective, by whether its tensors are shared, and by size.
 
   // The collective in progress.
   Call call_{};
