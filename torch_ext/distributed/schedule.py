@@ -25,7 +25,8 @@ Rounds
                     run(step, round=turn - step.lag)
 
     Steps with different lags thus form a software pipeline. A schedule must be right for any
-    number of rounds.
+    number of rounds. (The executor interleaves neighbouring Copy and Reduce steps where their
+    addresses show that no result can change.)
 
 Start and end
     No step runs until every rank has finished the previous collective and entered this one: the
