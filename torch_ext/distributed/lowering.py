@@ -17,7 +17,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from torch_ext.distributed.composition import Phase, RankMerge, block_order
@@ -346,16 +346,18 @@ def _pipelined(steps: Sequence[Step]) -> list[Step]:
     """Puts off what follows each Signal by one turn, so that ranks meet once a turn.
 
     Between meetings, all the copies and the Reduce then run side by side, and a core is faster at
-    that than at each in turn. The executor starts such a batch with its Reduce, so the stages come
-    in the order middle, last, first.
+    that than at each in turn. Staging the input comes last: the executor starts such a batch with
+    its Reduce, and in other orders some alignments of the tensors halve the speed.
     """
-    stages: list[list[Step]] = [[]]
-    for step in steps:
-        stages[-1].append(replace(step, lag=len(stages) - 1))
-        if isinstance(step, Signal):
-            stages.append([])
-    rotated = [step for stage in (*stages[1:], stages[0]) for step in stage]
-    return sorted(rotated, key=lambda step: isinstance(step, Signal) - isinstance(step, Wait))
+
+    def order(step: Step) -> int:
+        if isinstance(step, Copy):
+            return (step.source.buffer, step.target.buffer) == (Buffer.INPUT, Buffer.STAGE)
+        return -1 if isinstance(step, Wait) else 2 if isinstance(step, Signal) else 0
+
+    lags = accumulate((isinstance(step, Signal) for step in steps[:-1]), initial=0)
+    lagging = [replace(step, lag=lag) for step, lag in zip(steps, lags, strict=True)]
+    return sorted(lagging, key=order)
 
 
 def _joined(merges: Sequence[RankMerge]) -> list[RankMerge]:
