@@ -76,7 +76,7 @@ void Division::shape_along(const ScanPlan& plan, const BlockScanner& scanner) {
   const int64_t vectors = plan.lines.count() / lines.size * divide_up(lines.size, lanes);
   const int64_t as_lines = divide_up(vectors, threads) * plan.length;
   const int64_t as_tiles =
-      plan.lines.count() * (plan.length / lanes + 3 * kTile) * 8 / (5 * threads);
+      plan.lines.count() * (plan.length / lanes + 3 * kTile) * 5 / (4 * threads);
   if (scanner.takes_steps && threads <= 2 * plan.lines.count() &&
       (as_tiles < as_lines || plan.length >= kLongLine * plan.segments)) {
     lanes_are = LanesAre::Steps;
@@ -125,54 +125,37 @@ void Division::shape_across(const ScanPlan& plan, const BlockScanner& scanner) {
                                                : kStride;
 }
 
-Division::Division(const ScanPlan& plan, const BlockScanner& scanner) {
+// Returns the dimension to cut strips from. That of the closest lines is best, unless it is small.
+int Division::choose_lines(const ScanPlan& plan, const BlockScanner& scanner, int closest) {
   const auto& all = plan.lines;
-  int cut = -1;
-  for (int role : {ScanPlan::kOutput + 0, ScanPlan::kInput + 0, ScanPlan::kInput + 1}) {
-    if (cut < 0) cut = closest_lines(plan, role);
-  }
-  const bool along = cut < 0;
-  cut = std::max(cut, 0);
-  const int64_t matrix = all.dim[cut].size * plan.length;
-  const bool has_layers = !along && matrix <= kLargestLayer &&
-                          4 * all.dim[cut].size >= 3 * scanner.lanes &&
-                          continues_axis(plan, cut + 1);
-  for (int d = 0; !has_layers && d < all.dims && all.dim[cut].size * plan.length < kSmallestStrip;
-       ++d) {
-    if (all.dim[d].size > 4 * all.dim[cut].size) {
-      cut = d;
-      gathers = !along;
-    }
-  }
-  lines = all.dim[cut];
-  for (int role = 0; role < ScanPlan::kRoles; ++role) {
-    const int64_t step = plan.operand[role].step, stride = lines.stride[role];
-    scanned[role] = scanned_dtype(plan, role, scanner.element);
-    is_along[role] = step == 0 || stride == 0 ? along : plan.length > 1 && step < stride;
-  }
-  threads = threads_for(all.count() * plan.length * scanner.cost, kThreadElements);
-  along ? shape_along(plan, scanner) : shape_across(plan, scanner);
-  strip_lines = std::min(strip_lines, lines.size);
-  if (has_layers) {
+  int cut = std::max(closest, 0);
+  if (closest >= 0 && all.dim[cut].size * plan.length <= kLargestLayer &&
+      4 * all.dim[cut].size >= 3 * scanner.lanes && continues_axis(plan, cut + 1)) {
     all_layers = all.dim[cut + 1].size;
-    strip_lines = lines.size;
-    block_length = plan.length;
-    strip_layers =
-        std::min(kBlockBytes / size_of(scanned[0]) / matrix, divide_up(all_layers, threads));
+    return cut;
   }
+  for (int d = 0; d < all.dims && all.dim[cut].size * plan.length < kSmallestStrip; ++d) {
+    if (all.dim[d].size > 4 * all.dim[cut].size) cut = d;
+  }
+  gathers = closest >= 0 && cut != closest;
+  return cut;
+}
 
-  for (int d = 0; d < all.dims; ++d) {
-    const int64_t scale = d == cut ? strip_lines : d == cut + 1 ? strip_layers : 1;
-    decltype(strips)::Dim dim{divide_up(all.dim[d].size, scale), {}};
+void Division::list_strips(const ScanPlan& plan, int cut) {
+  for (int d = 0; d < plan.lines.dims; ++d) {
+    const bool has_layers = d == cut + 1 && all_layers > 1;
+    const int64_t scale = d == cut ? strip_lines : has_layers ? strip_layers : 1;
+    decltype(strips)::Dim dim{divide_up(plan.lines.dim[d].size, scale), {}};
     for (int role = 0; role < ScanPlan::kRoles; ++role) {
-      dim.stride[role] = all.dim[d].stride[role] * scale;
+      dim.stride[role] = plan.lines.dim[d].stride[role] * scale;
     }
     dim.stride[kFirstLine] = d == cut ? scale : 0;
-    dim.stride[kFirstLayer] = has_layers && d == cut + 1 ? scale : 0;
+    dim.stride[kFirstLayer] = has_layers ? scale : 0;
     strips.add(dim);
   }
-  if (threads == 1) return;
+}
 
+void Division::share_out(const ScanPlan& plan, const BlockScanner& scanner) {
   const int64_t count = strips.count();
   if (lanes_are_tiles() && count < 4 * threads && count % threads != 0) {
     const int64_t length = round_up(kChainedElements / scanner.cost, kTile);
@@ -186,6 +169,32 @@ Division::Division(const ScanPlan& plan, const BlockScanner& scanner) {
     parts = static_cast<int>(std::clamp<int64_t>(threads / count, 1, kMostParts));
   }
   threads = static_cast<int>(std::min<int64_t>(threads, count * parts));
+}
+
+Division::Division(const ScanPlan& plan, const BlockScanner& scanner) {
+  int closest = -1;
+  for (int role : {ScanPlan::kOutput + 0, ScanPlan::kInput + 0, ScanPlan::kInput + 1}) {
+    if (closest < 0) closest = closest_lines(plan, role);
+  }
+  const bool along = closest < 0;
+  const int cut = choose_lines(plan, scanner, closest);
+  lines = plan.lines.dim[cut];
+  for (int role = 0; role < ScanPlan::kRoles; ++role) {
+    const int64_t step = plan.operand[role].step, stride = lines.stride[role];
+    scanned[role] = scanned_dtype(plan, role, scanner.element);
+    is_along[role] = step == 0 || stride == 0 ? along : plan.length > 1 && step < stride;
+  }
+  threads = threads_for(plan.lines.count() * plan.length * scanner.cost, kThreadElements);
+  along ? shape_along(plan, scanner) : shape_across(plan, scanner);
+  strip_lines = std::min(strip_lines, lines.size);
+  if (all_layers > 1) {
+    strip_lines = lines.size;
+    block_length = plan.length;
+    const int64_t layer_bytes = lines.size * plan.length * size_of(scanned[0]);
+    strip_layers = std::min(kBlockBytes / layer_bytes, divide_up(all_layers, threads));
+  }
+  list_strips(plan, cut);
+  if (threads > 1) share_out(plan, scanner);
 }
 
 }  // namespace torch_ext::cpu::TORCH_EXT_ISA

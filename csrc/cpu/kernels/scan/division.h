@@ -44,8 +44,11 @@ struct Division {
   int64_t depth = kTile;
 
  private:
+  int choose_lines(const ScanPlan& plan, const BlockScanner& scanner, int closest);
   void shape_along(const ScanPlan& plan, const BlockScanner& scanner);
   void shape_across(const ScanPlan& plan, const BlockScanner& scanner);
+  void list_strips(const ScanPlan& plan, int cut);
+  void share_out(const ScanPlan& plan, const BlockScanner& scanner);
 };
 
 }  // namespace torch_ext::cpu::TORCH_EXT_ISA

@@ -13,12 +13,14 @@ struct Progress {
 };
 
 enum class Pass {
-  Write,
+  Write,       // Of any piece of some lines.
   WriteWhole,  // Of a whole segment with no initial value, which needs no progress.
-  Skip,
-  Record,  // Skips, and leaves the tile's states...
-  Replay,  // ...from which this writes.
+  Skip,        // Makes the same progress with no outputs.
+  Record,      // Skips through tiles, and leaves their states...
+  Replay,      // ...from which this writes.
 };
+
+constexpr bool is_of_tiles(Pass pass) { return pass == Pass::Record || pass == Pass::Replay; }
 
 // The last of several inputs is a weight or an index, which is often wider than the others.
 template <typename Op>
@@ -64,7 +66,7 @@ class Walk {
   TORCH_EXT_INLINE void run(const Piece piece, int64_t shift, int64_t lane, int64_t vectors,
                             Progress<State>* kept) const {
     const int64_t end = shift + piece.begin + piece.count;
-    const bool starts_tile = (kPass != Pass::Write && kPass != Pass::Skip) || piece.phase == 0;
+    const bool starts_tile = kWhole || is_of_tiles(kPass) || piece.phase == 0;
     const bool ends_tile = piece.phase + piece.count == kTile && !piece.ends_segment;
     Place first = place_of(lane, shift + piece.begin);
     first.position += block_.origin + (block_.reverse ? -piece.begin : piece.begin);
@@ -80,7 +82,8 @@ class Walk {
       if (__builtin_expect(is_plain, true)) {
         Place place = first;
         if (kPass == Pass::Record) place.position += load<Position>(block_.leads + lane);
-        place.states = static_cast<Plain*>(block_.states) + lane / kLanes * kTile;
+        if (is_of_tiles(kPass))
+          place.states = static_cast<Plain*>(block_.states) + lane / kLanes * kTile;
         Plain plain = op_.compress(running);
         const int fresh = starts_tile && exclusive_ ? left : 0;
         if (has_squares_) run_plain<kLanes>(place, left, fresh, prefix, plain);
