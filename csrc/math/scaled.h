@@ -64,6 +64,15 @@ struct Scaled {
     return times_real(times_real(mantissa, power_of_two(first)), power_of_two(last));
   }
 
+  // (a * b).value() would round a subnormal twice. This has the bits of a product of doubles, if
+  // both mantissas are within a factor 2^128 of one.
+  friend TORCH_EXT_INLINE Value product_value(Scaled a, Scaled b) {
+    const V both = clamp(a.exponent + b.exponent, -1700, 1700);
+    const V half = (both * 0.5 + 0x1.8p52) - 0x1.8p52;
+    return times_real(a.mantissa, power_of_two(half)) *
+           times_real(b.mantissa, power_of_two(both - half));
+  }
+
   friend TORCH_EXT_INLINE Scaled operator*(Scaled a, Scaled b) {
     return {a.mantissa * b.mantissa, a.exponent + b.exponent};
   }

@@ -34,6 +34,18 @@ def test_a_row_has_the_same_bits_alone_and_in_a_batch(name, dtype, device):
         assert_same_bits(call(name, batch[-1:], 1), call(name, batch, 1)[-1:])
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
+def test_a_subnormal_gradient_has_the_same_bits_beside_a_huge_one(dtype, device):
+    x = values((2, 300), dtype, device)
+    x = x / x.abs() * (1 + torch.randn(300, dtype=torch.float64, device=device) / 100)
+    x[:, 0] *= 2.0**-1023
+    x.requires_grad_()
+    grad = values((2, 300), dtype, device) / 8
+    beside_huge = grad * torch.tensor([[1], [2.0**500]], dtype=torch.float64, device=device)
+    gradients = [torch.autograd.grad(call("cumprod", x, 1), x, g)[0] for g in (grad, beside_huge)]
+    assert_same_bits(gradients[0][0], gradients[1][0])
+
+
 @ROUNDING
 def test_an_output_does_not_depend_on_what_follows(name, dtype, device):
     x = values((20_000,), dtype, device)

@@ -55,14 +55,14 @@ struct Recurrence : ScanOperator<Value, 3> {
   }
   TORCH_EXT_INLINE Value project(State state, const Inputs& in) const {
     Number h = state.h;
-    // The usual case rounds as the general one does, short of overflow that the result shares.
+    // The usual case rounds as the general one does.
     if (Lanes<LaneOf<Value>>::all(h.exponent == 0.0)) {
       const Value total = transposed ? h.mantissa + in[0] : h.mantissa;
       return weighted ? total * in[2] : total;
     }
     if (transposed) h = h + Number::plain(in[0]).rescaled(kSettledBound);
-    if (weighted) h = h * Number::plain(in[2]).rescaled(kSettledBound);
-    return h.value();
+    if (!weighted) return h.value();
+    return product_value(h.rescaled(kSettledBound), Number::plain(in[2]).rescaled(kSettledBound));
   }
 
   static TORCH_EXT_INLINE auto is_plain(const Inputs& in) {
