@@ -26,9 +26,9 @@ enum class LanesAre : uint8_t {
 
 // Consecutive steps of one segment. Unless lanes are steps, they lie in one tile.
 struct Piece {
-  int32_t begin, count;  // Within the block.
   int64_t segment;
-  uint8_t phase;  // Steps of the tile that came before it.
+  int32_t begin, count;  // Within the block.
+  uint8_t phase;         // Steps of the tile that came before it.
   bool starts_segment, ends_segment;
 };
 

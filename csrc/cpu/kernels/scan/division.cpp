@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cpu/kernels/scan/pieces.h"
 #include "cpu/parallel.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
@@ -24,7 +25,7 @@ constexpr int64_t kTransposedLength = 64;
 // Threads that share rows keep taking each other's cache lines, at the edges and by prefetching.
 // It takes this many bytes of each row, for a sum, to outweigh that.
 constexpr int64_t kNarrowestShare = 8192;
-constexpr int64_t kMostParts = 4;  // Further threads on a strip would spend their time catching up.
+constexpr int kMostParts = 4;  // Further threads on a strip would spend their time catching up.
 
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 int64_t round_up(int64_t a, int64_t power_of_two) { return (a + power_of_two - 1) & -power_of_two; }
@@ -51,6 +52,18 @@ bool continues_axis(const ScanPlan& plan, int d) {
     continues = plan.lines.dim[d].stride[role] == plan.length * step;
   }
   return continues;
+}
+
+// Whether each of this many equal parts of a line begins soon after a segment does.
+bool segments_start_near(const ScanPlan& plan, int parts) {
+  PieceCursor cursor(plan, kStride);
+  const int64_t length = plan.length / parts;
+  for (int part = 1; part < parts; ++part) {
+    cursor.seek(part * length);
+    cursor.rewind_segment();
+    if (part * length - cursor.place() > length / 4) return false;
+  }
+  return true;
 }
 
 bool is_double(DType dtype) { return dtype == DType::Float64 || dtype == DType::Complex128; }
@@ -157,16 +170,19 @@ void Division::list_strips(const ScanPlan& plan, int cut) {
 
 void Division::share_out(const ScanPlan& plan, const BlockScanner& scanner) {
   const int64_t count = strips.count();
-  if (lanes_are_tiles() && count < 4 * threads && count % threads != 0) {
+  const int per_strip = is_in_place(plan) ? 1 : static_cast<int>(threads / count);
+  has_short_segments = per_strip > 1 && segments_start_near(plan, per_strip);
+  if (has_short_segments) {
+    parts = per_strip;
+  } else if (!lanes_are_tiles()) {
+    parts = std::clamp(per_strip, 1, kMostParts);
+  } else if (count < 4 * threads && count % threads != 0) {
     const int64_t length = round_up(kChainedElements / scanner.cost, kTile);
     chained = plan.length >= 2 * length;
     if (chained) {
       block_length = length;
       return;
     }
-  }
-  if (!lanes_are_tiles() && !is_in_place(plan)) {
-    parts = static_cast<int>(std::clamp<int64_t>(threads / count, 1, kMostParts));
   }
   threads = static_cast<int>(std::min<int64_t>(threads, count * parts));
 }

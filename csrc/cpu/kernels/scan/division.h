@@ -29,6 +29,7 @@ struct Division {
   // they take turns at the blocks. Otherwise each strip is cut in `parts`, one to a thread.
   bool chained = false;
   int parts = 1;
+  bool has_short_segments = false;  // Then a part has little to catch up on.
 
   Layout<ScanPlan::kRoles>::Dim lines;  // The dimension that strips are cut from.
   int64_t strip_lines;

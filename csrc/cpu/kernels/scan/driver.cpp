@@ -13,9 +13,10 @@ namespace {
 // Where a part of a strip starts, as a share of its blocks. To get there, its thread first skips
 // through the earlier ones of its segment. That needs no word with other threads, and takes under
 // half as long as writing them would, so later parts of a long segment are shorter.
-double start_of_part(int part, int parts, int64_t segments) {
+double start_of_part(int part, const Division& division) {
+  const int parts = division.parts;
   constexpr double kSaved = 0.55;
-  if (segments > 4 * parts) return static_cast<double>(part) / parts;
+  if (division.has_short_segments) return static_cast<double>(part) / parts;
   return part == 0       ? 0
          : part == parts ? 1
                          : (1 - std::pow(kSaved, part)) / (1 - std::pow(kSaved, parts));
@@ -27,10 +28,8 @@ void share_strips(const ScanPlan& plan, const BlockScanner& scanner, const Divis
   run_on_threads(division.threads, [&](int thread) {
     Worker worker(plan, scanner, division);
     const int share = thread / parts, part = thread % parts;
-    const auto first_block =
-        static_cast<int64_t>(blocks * start_of_part(part, parts, plan.segments));
-    const auto end_block =
-        static_cast<int64_t>(blocks * start_of_part(part + 1, parts, plan.segments));
+    const auto first_block = static_cast<int64_t>(blocks * start_of_part(part, division));
+    const auto end_block = static_cast<int64_t>(blocks * start_of_part(part + 1, division));
     if (first_block == end_block) return;
     const int64_t end_strip = strips * (share + 1) / shares;
     for (int64_t strip = strips * share / shares; strip < end_strip; ++strip) {

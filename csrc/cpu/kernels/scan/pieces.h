@@ -43,16 +43,24 @@ class PieceCursor {
       const int64_t stop = end <= limit ? end : place + ((limit - place) & -grid_);
       if (stop == place) break;
       const int64_t number = plan_.reverse ? last_segment - segment : segment;
-      do {
-        const int64_t count = std::min(depth - ((place - begin) & (depth - 1)), stop - place);
-        *piece++ = {static_cast<int32_t>(place - origin),
-                    static_cast<int32_t>(count),
-                    number,
+      // Only the first piece can start a segment or be out of step, and only the last be short.
+      bool starts = place == begin;
+      int64_t next = place + depth - ((place - begin) & (depth - 1));
+      for (; next < stop; place = next, next += depth, starts = false) {
+        *piece++ = {number,
+                    static_cast<int32_t>(place - origin),
+                    static_cast<int32_t>(next - place),
                     static_cast<uint8_t>((place - begin) & (kTile - 1)),
-                    place == begin,
-                    place + count == end};
-        place += count;
-      } while (place < stop);
+                    starts,
+                    false};
+      }
+      *piece++ = {number,
+                  static_cast<int32_t>(place - origin),
+                  static_cast<int32_t>(stop - place),
+                  static_cast<uint8_t>((place - begin) & (kTile - 1)),
+                  starts,
+                  stop == end};
+      place = stop;
     }
     place_ = place;
     segment_ = segment;

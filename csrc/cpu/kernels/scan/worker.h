@@ -190,7 +190,7 @@ class Worker {
       longest = std::max(longest, pieces_[i].count);
     }
     is_ragged_ = length_ != piece_count_ * longest;
-    one_tile_ = {0, longest, 0, 0, false, true};
+    one_tile_ = {0, 0, longest, 0, false, true};
     block_.pieces = &one_tile_;
     block_.piece_count = 1;
     block_.width = piece_count_;
