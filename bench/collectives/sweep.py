@@ -59,7 +59,9 @@ def _draw(rng: random.Random, interface: str, largest: int) -> Case:
     collective, form = rng.choice(kinds)
     if collective == "barrier":
         return Case(collective, 0, interface=interface)
-    dtype = rng.choice(list(_OPS))
+    # Gloo cannot gather complex numbers in this one way.
+    only_real = (collective, form, interface) == ("all-gather", "coalesced", "functional")
+    dtype = rng.choice([each for each in _OPS if not (only_real and each.is_complex)])
     op = rng.choice(_OPS[dtype]) if "reduce" in collective else Case.op
     # The draw leans to large sizes, where forms and layouts differ most.
     count = round((largest / dtype.itemsize) ** (1 - rng.random() ** 1.5))
