@@ -149,6 +149,14 @@ def test_vmap_rounds_a_term_with_no_dimensions_as_a_sample_does(device):
     ref.assert_same_bits(torch.vmap(scan)(terms), torch.stack([scan(b) for b in terms]))
 
 
+def test_vmap_over_a_narrow_gate_keeps_the_precision_of_a_sample(device):
+    def scan(a):
+        return torch_ext.linear_scan(a, torch.arange(50, device=device), 0, initial=0.1)
+
+    gates = torch.rand(8, device=device).half()
+    assert_close(torch.vmap(scan)(gates), torch.stack([scan(a) for a in gates]))
+
+
 def test_vmap_passes_by_a_scan_of_an_outer_batch(device):
     def outer(scan, x):
         def loss(weight):

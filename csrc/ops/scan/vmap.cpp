@@ -26,6 +26,14 @@ ScanResult scan_one_by_one(const Batch& batch, const ScanCall& call, int64_t siz
   return {at::stack(values), positions[0].defined() ? at::stack(positions) : Tensor()};
 }
 
+// For an operand that has no dimensions within a sample. The kernel would round the first to the
+// result's type. The others keep their precision, but must not narrow the result now that they
+// outrank the remaining numbers.
+at::ScalarType type_in_batch(int operand, at::ScalarType own, at::ScalarType result) {
+  if (operand == 0) return result;
+  return c10::isIntegralType(own, /*includeBool=*/true) ? own : c10::promoteTypes(own, result);
+}
+
 ScanResult scan_together(const Batch& batch, ScanCall call, const c10::SymInt& size) {
   // A batched tensor shows the shape of one sample.
   const ScanOutput sample = check_scan(call);
@@ -40,7 +48,7 @@ ScanResult scan_together(const Batch& batch, ScanCall call, const c10::SymInt& s
     const int64_t wanted = dims - (i == ScanCall::kInitial && tensor.dim() < dims);
     if (batch.varies(tensor)) {
       tensor = batch.samples(tensor, wanted);
-      if (is_number && i == 0) tensor = tensor.to(sample.type);  // As the kernel would.
+      if (is_number) tensor = tensor.to(type_in_batch(i, tensor.scalar_type(), sample.type));
     } else if (!is_number) {
       c10::SymDimVector shape(wanted + 1, 1);
       shape[0] = size;
