@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <type_traits>
 
 #include "math/portable.h"
 
@@ -97,6 +98,9 @@ struct ValueTraits {
 
 template <typename Value>
 using LaneOf = typename ValueTraits<Value>::Lane;
+
+template <typename Value>
+constexpr bool kIsReal = std::is_same_v<Value, LaneOf<Value>>;
 
 template <typename Value>
 TORCH_EXT_INLINE Value constant(typename Lanes<LaneOf<Value>>::Scalar value) {

@@ -64,13 +64,14 @@ struct Scaled {
     return times_real(times_real(mantissa, power_of_two(first)), power_of_two(last));
   }
 
-  // (a * b).value() would round a subnormal twice. This has the bits of a product of doubles, if
+  // (a * b).value() would round a subnormal twice. This rounds as a product of doubles does, if
   // both mantissas are within a factor 2^128 of one.
   friend TORCH_EXT_INLINE Value product_value(Scaled a, Scaled b) {
-    const V both = clamp(a.exponent + b.exponent, -1700, 1700);
-    const V half = (both * 0.5 + 0x1.8p52) - 0x1.8p52;
-    return times_real(a.mantissa, power_of_two(half)) *
-           times_real(b.mantissa, power_of_two(both - half));
+    const V exponent = a.exponent + b.exponent, down = clamp(exponent, -1700, 0);
+    const V half = (down * 0.5 + 0x1.8p52) - 0x1.8p52;
+    const Value product = times_real(a.mantissa, power_of_two(half)) *
+                          times_real(b.mantissa, power_of_two(down - half));
+    return Scaled{product, larger(splat<V>(0), exponent)}.value();
   }
 
   friend TORCH_EXT_INLINE Scaled operator*(Scaled a, Scaled b) {

@@ -155,6 +155,31 @@ def test_the_product_gradient_survives_an_output_out_of_range(dtype, factor, pow
     assert x.grad.tolist() == [1 / value for value in values]
 
 
+def test_a_term_counts_beside_a_huge_state_that_tiny_gates_have_shrunk(device):
+    a, b = torch.ones(96), torch.zeros(96)
+    b[0], b[70] = 1, 2.0**100
+    a[1:10], a[32:34], a[64:68], a[68:71], a[71] = 2.0**120, 2.0**-120, 2.0**-79, 2.0**-149, 0
+    for lines in (1, 16):
+        h = torch_ext.linear_scan(a.to(device), b.repeat(lines, 1).to(device), 1)
+        assert (h[:, 70] == 2.0 ** (1080 - 240 - 316 - 447) + 2.0**100).all()
+
+
+def test_a_complex_product_keeps_its_smaller_part_through_small_factors(device):
+    x = torch.ones(64, 4, dtype=torch.complex128)
+    x[0], x[1:8], x[8:15] = complex(1, 1e-230), 2.0**-45, 2.0**45
+    assert torch_ext.cumprod(x.to(device), 0)[20].tolist() == [complex(1, 1e-230)] * 4
+
+
+@pytest.mark.parametrize(("first", "third"), [(1e200, 1e200), (1e300, 1e10)])
+def test_an_overflowing_complex_gradient_has_the_right_signs(first, third, device):
+    x = torch.tensor([first * (1 + 2j), 1, third * (1 + 1j), 1], dtype=torch.complex128)
+    x = x.to(device).requires_grad_()
+    grad = torch.tensor([0, 0, 0, 1 + 0.5j], dtype=x.dtype, device=device)
+    # A multiple of conj((1 + 2j) * (1 + 1j)) * (1 + 0.5j), which is 0.5 - 3.5j.
+    gradient = torch.autograd.grad(torch_ext.cumprod(x, 0), x, grad)[0][1]
+    assert gradient.item() == complex(torch.inf, -torch.inf)
+
+
 def test_terms_count_again_once_huge_ones_have_cancelled(device):
     huge = [2.0**960, -(2.0**959), -(2.0**959)]
     x = torch.tensor(huge + [1] * 1000, dtype=torch.float64, device=device)

@@ -69,14 +69,12 @@ struct ScanOperator {
   static constexpr bool kFloatsArePlain = false;
   // Whether the identity survives compress and expand as a later operand of combine.
   static constexpr bool kIdentityIsPlain = true;
+  // Whether is_plain_prefix(state) exists, to say that outputs are the same if this earlier operand
+  // of combine is compressed and expanded. After any other prefix, a state must be settled.
+  static constexpr bool kHasPlainPrefix = false;
   template <typename State>
   static TORCH_EXT_INLINE auto stays_plain(State) {
     return V{} == V{};
-  }
-  // Whether outputs are the same if this earlier operand of combine is compressed and expanded.
-  template <typename State>
-  static TORCH_EXT_INLINE auto is_plain_prefix(State) {
-    return V{} != V{};
   }
   template <typename State>
   static TORCH_EXT_INLINE State compress(State state) {

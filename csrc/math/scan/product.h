@@ -5,14 +5,16 @@
 
 namespace torch_ext {
 
-// With four more factors, even floats, and a settled prefix, a product that stays plain is still
-// within what Scaled allows. Its range reaches further down for the sake of small probabilities.
+// With four more factors, even floats, and a settled prefix, a product that stays plain is still a
+// normal double.
 constexpr double kFactorBound = 0x1p48;
 constexpr double kSettledBound = 0x1p128;
 
+// The range reaches further down for the sake of small probabilities. A complex number needs that
+// room for its smaller part.
 template <typename Value>
 TORCH_EXT_INLINE auto is_plain_product(Value x) {
-  return is_zero_or_within(x, 0x1p-320, kSettledBound);
+  return is_zero_or_within(x, kIsReal<Value> ? 0x1p-320 : 1 / kSettledBound, kSettledBound);
 }
 
 template <typename Value>

@@ -15,6 +15,7 @@ struct Recurrence : ScanOperator<Value, 3> {
   static constexpr bool kTakesInitial = true;
   static constexpr bool kHasPlainCase = true;
   static constexpr bool kFloatsArePlain = true;
+  static constexpr bool kHasPlainPrefix = true;
 
   bool weighted;
   // h -> a * (h + b) instead, with h + b as the output of an exclusive scan. Run backwards, that
@@ -55,8 +56,11 @@ struct Recurrence : ScanOperator<Value, 3> {
   }
   TORCH_EXT_INLINE Value project(State state, const Inputs& in) const {
     Number h = state.h;
-    // The usual case rounds as the general one does.
-    if (Lanes<LaneOf<Value>>::all(h.exponent == 0.0)) {
+    // The usual case rounds as the general one does. Within a complex product, terms that would
+    // cancel must not overflow.
+    auto is_usual = h.exponent == 0.0;
+    if (!kIsReal<Value> && weighted) is_usual &= is_moderate(in[2], kSettledBound);
+    if (Lanes<LaneOf<Value>>::all(is_usual)) {
       const Value total = transposed ? h.mantissa + in[0] : h.mantissa;
       return weighted ? total * in[2] : total;
     }

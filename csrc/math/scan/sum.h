@@ -33,6 +33,7 @@ struct DoubleSum : ScanOperator<Value> {
   using typename DoubleSum::ScanOperator::Position;
   using V = LaneOf<Value>;
   static constexpr bool kHasPlainCase = true;
+  static constexpr bool kHasPlainPrefix = true;
 
   struct State {
     Value ordinary, huge;

@@ -84,7 +84,7 @@ class Access {
   using V = LaneOf<Value>;
 
  public:
-  static constexpr int kParts = sizeof(Value) / sizeof(V);
+  static constexpr int kParts = kIsReal<Value> ? 1 : 2;
   static constexpr bool kFloating = std::is_same_v<V, Doubles>;
 
   // Splitting complex numbers is cheapest if two halves of the lines take alternate lanes.

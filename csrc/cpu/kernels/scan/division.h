@@ -21,9 +21,8 @@ struct Division {
   bool gathers = false;  // Whether operands with no unit stride are scanned where they lie.
 
   LanesAre lanes_are = LanesAre::Lines;
-  bool lanes_are_tiles() const {
-    return lanes_are == LanesAre::Tiles;
-  }  // Then a strip is one line.
+  // Then a strip is one line.
+  bool lanes_are_tiles() const { return lanes_are == LanesAre::Tiles; }
   int threads;
   // Threads take a share of the strips each, unless there are too few. Then, if lanes are tiles,
   // they take turns at the blocks. Otherwise each strip is cut in `parts`, one to a thread.

@@ -190,19 +190,22 @@ class Walk {
         }
         Steps<Value, kSteps> values;
         Steps<Position, kSteps> positions;
-        const auto project = [&](const State prefix) TORCH_EXT_INLINE_LAMBDA {
+        const auto project = [&](const State prefix, bool settles) TORCH_EXT_INLINE_LAMBDA {
           repeat<kSteps>([&](int i) TORCH_EXT_INLINE_LAMBDA {
             State state = op_.expand(states[i]);
+            if (settles) state = op_.settle(state);
             if (!kContinues) state = op_.combine(prefix, state);
             if (!Op::kIdentityIsPlain && i == 0 && left == fresh) state = prefix;
             values.step[i] = op_.project(state, inputs[i]);
             if constexpr (Op::kWritesPositions) positions.step[i] = state.position;
           });
         };
-        if (__builtin_expect(all_lanes(op_.is_plain_prefix(prefix)), true)) {
-          project(op_.expand(op_.compress(prefix)));
+        if constexpr (!Op::kHasPlainPrefix) {
+          project(prefix, false);
+        } else if (__builtin_expect(all_lanes(op_.is_plain_prefix(prefix)), true)) {
+          project(op_.expand(op_.compress(prefix)), false);
         } else {
-          project(prefix);
+          project(prefix, true);
         }
         output_.write(next.output, values);
         if constexpr (Op::kWritesPositions) positions_.write(next.positions, positions);
