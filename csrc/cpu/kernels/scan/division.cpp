@@ -74,10 +74,6 @@ DType scanned_dtype(const ScanPlan& plan, int role, DType element) {
   const DType stored = plan.operand[role].dtype;
   bool wide = is_double(stored) || is_integer(stored);
   if (role == ScanPlan::kInput) wide &= is_double(plan.function.dtype);
-  if (role == ScanPlan::kInitial) {
-    wide = is_double(plan.function.dtype) || is_double(plan.operand[ScanPlan::kInput + 1].dtype) ||
-           is_double(plan.operand[ScanPlan::kInput + 2].dtype);
-  }
   return wide ? element : is_complex(element) ? DType::Complex64 : DType::Float32;
 }
 
