@@ -194,7 +194,7 @@ def test_a_float_is_cast_to_all_of_uint64(device):
 def test_numbers_keep_their_precision_in_linear_scan(device):
     ones, zeros = torch.ones(2, device=device), torch.zeros(2, device=device)
     assert_equal(torch_ext.linear_scan(ones, zeros.half(), 0, initial=1e5), [1e5, 1e5])
-    assert_equal(torch_ext.linear_scan(ones / 2**100, zeros, 0, initial=2.0**200), [2.0**100, 1])
+    assert_equal(torch_ext.linear_scan(ones / 2.0**100, zeros, 0, initial=2.0**200), [2.0**100, 1])
     assert torch_ext.linear_scan(ones.double(), zeros, 0, initial=0.1).tolist() == [0.1, 0.1]
     assert torch_ext.linear_scan(np.float32(0.5), ones, 0, initial=2j).tolist() == [
         1 + 1j,
