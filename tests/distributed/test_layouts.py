@@ -179,7 +179,9 @@ def test_peers_read_shared_tensors_in_place(rank):
     dist.barrier()
     before = kibibytes("RssShmem")
     reduce_scatter_single(output, x)
-    assert kibibytes("RssShmem") - before >= output.nbytes >> 10
+    mapped = kibibytes("RssShmem") - before
+    dist.barrier()  # A peer that freed its tensor would take the pages away again.
+    assert mapped >= output.nbytes >> 10
 
 
 @on_ranks(2)
