@@ -10,7 +10,7 @@ from torch_ext_build.gpu.toolchain import Toolchain
 from torch_ext_build.ninja import Step, compile_step
 from torch_ext_build.sources import CSRC
 
-MODULE = CSRC / "ops" / "module.cpp"
+MODULE = CSRC / "python" / "module.cpp"
 GPU_SOURCES = CSRC / "cuda"
 
 _HOST_FLAGS = [

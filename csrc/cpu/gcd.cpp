@@ -2,7 +2,7 @@
 
 #include <stdexcept>
 
-#include "ops/device_kernel.h"
+#include "plan/device_kernel.h"
 
 namespace torch_ext::cpu {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cpu/isa.h"
-#include "ops/gcd_plan.h"
+#include "plan/gcd.h"
 
 namespace torch_ext::cpu {
 

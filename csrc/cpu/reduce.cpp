@@ -5,8 +5,8 @@
 
 #include "cpu/parallel.h"
 #include "cpu/reduce_subnormals.h"
-#include "ops/device_kernel.h"
-#include "ops/reduce_plan.h"
+#include "plan/device_kernel.h"
+#include "plan/reduce.h"
 
 namespace torch_ext::cpu {
 namespace {

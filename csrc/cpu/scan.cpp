@@ -1,6 +1,6 @@
+#include "plan/scan.h"
 #include "cpu/isa.h"
-#include "ops/device_kernel.h"
-#include "ops/scan_plan.h"
+#include "plan/device_kernel.h"
 
 namespace torch_ext::cpu {
 

@@ -5,7 +5,7 @@
 #include "cuda/grid.h"
 #include "cuda/kernels.h"
 #include "math/gcd.h"
-#include "ops/gcd_plan.h"
+#include "plan/gcd.h"
 
 namespace torch_ext::gpu {
 namespace {

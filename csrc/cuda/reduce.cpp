@@ -1,6 +1,6 @@
+#include "plan/reduce.h"
 #include "cuda/kernels.h"
 #include "cuda/torch_queue.h"
-#include "ops/reduce_plan.h"
 
 namespace torch_ext::gpu {
 

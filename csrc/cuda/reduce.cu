@@ -10,7 +10,7 @@
 #include "cuda/element.h"
 #include "cuda/grid.h"
 #include "cuda/kernels.h"
-#include "ops/reduce_plan.h"
+#include "plan/reduce.h"
 
 namespace torch_ext::gpu {
 namespace {

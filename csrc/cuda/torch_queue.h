@@ -7,7 +7,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "cuda/queue.h"
-#include "ops/device_kernel.h"
+#include "plan/device_kernel.h"
 
 namespace torch_ext::gpu {
 

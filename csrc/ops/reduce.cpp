@@ -5,9 +5,9 @@
 
 #include <optional>
 
-#include "ops/device_kernel.h"
 #include "ops/operands.h"
-#include "ops/reduce_plan.h"
+#include "plan/device_kernel.h"
+#include "plan/reduce.h"
 
 namespace torch_ext {
 namespace {

@@ -8,7 +8,7 @@ from torch_ext_build import command, gpu, ninja
 from torch_ext_build.gpu import cuda, dtk, rocm
 
 SOURCES = {
-    "ops/module.cpp": "",
+    "python/module.cpp": "",
     "ops/gcd.cpp": "",
     "ops/scan_autograd.cpp": "",
     "comm/backend.cpp": "",

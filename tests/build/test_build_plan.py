@@ -18,7 +18,7 @@ def test_a_family_brings_its_sources_and_the_shared_ones(machine, monkeypatch):
     monkeypatch.setenv("TORCH_EXT_OPS", "scan")
     commands = machine.build(TorchFlavour(cuda="13.0"))
     assert set(commands) == {
-        "csrc/ops/module.cpp.o",
+        "csrc/python/module.cpp.o",
         "csrc/ops/scan_autograd.cpp.o",
         "csrc/cpu/kernels/scan/sum.cpp.baseline.o",
         "csrc/cuda/scan.cu.o",

@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "cpu/reduce.h"
-#include "ops/layout.h"
+#include "plan/layout.h"
 
 namespace torch_ext::comm {
 

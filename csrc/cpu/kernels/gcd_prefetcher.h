@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "cpu/kernels/staging.h"
-#include "ops/gcd_plan.h"
+#include "plan/gcd.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/gcd_prefetcher.h"
-#include "ops/gcd_plan.h"
+#include "plan/gcd.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 

@@ -11,7 +11,7 @@
 
 #include "cuda/divisor.h"
 #include "cuda/queue.h"
-#include "ops/scan_plan.h"
+#include "plan/scan.h"
 
 namespace torch_ext::gpu {
 

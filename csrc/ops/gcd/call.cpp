@@ -2,9 +2,9 @@
 
 #include <stdexcept>
 
-#include "ops/device_kernel.h"
 #include "ops/gcd/shape.h"
 #include "ops/operands.h"
+#include "plan/device_kernel.h"
 
 namespace torch_ext::gcd {
 

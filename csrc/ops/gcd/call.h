@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/gcd/types.h"
-#include "ops/gcd_plan.h"
+#include "plan/gcd.h"
 
 namespace torch_ext::gcd {
 

@@ -4,10 +4,10 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <c10/core/GradMode.h>
 
-#include "ops/device_kernel.h"
 #include "ops/operands.h"
 #include "ops/scan/checks.h"
-#include "ops/scan_plan.h"
+#include "plan/device_kernel.h"
+#include "plan/scan.h"
 
 namespace torch_ext {
 namespace {

@@ -6,10 +6,10 @@
 #include <stdexcept>
 
 #include "machine.h"
-#include "ops/device_kernel.h"
-#include "ops/gcd_plan.h"
-#include "ops/reduce_plan.h"
-#include "ops/scan_plan.h"
+#include "plan/device_kernel.h"
+#include "plan/gcd.h"
+#include "plan/reduce.h"
+#include "plan/scan.h"
 
 namespace torch_ext::gpu {
 namespace {

@@ -10,7 +10,7 @@
 
 #include <cstdint>
 
-#include "ops/scan_plan.h"
+#include "plan/scan.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cpu/kernels/scan/block.h"
-#include "ops/scan_plan.h"
+#include "plan/scan.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 

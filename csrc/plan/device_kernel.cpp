@@ -1,4 +1,4 @@
-#include "ops/device_kernel.h"
+#include "plan/device_kernel.h"
 
 #include <array>
 #include <map>

@@ -2,9 +2,9 @@
 
 #include "cpu/isa.h"
 #include "cpu/pages.h"
-#include "ops/direct_call.h"
 #include "ops/operands.h"
 #include "ops/override.h"
+#include "python/direct_call.h"
 
 namespace py = pybind11;
 

@@ -1,4 +1,4 @@
-#include "ops/direct_call.h"
+#include "python/direct_call.h"
 
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/core/dispatch/Dispatcher.h>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "math/scan/kind.h"
-#include "ops/layout.h"
+#include "plan/layout.h"
 
 namespace torch_ext {
 
