@@ -14,6 +14,9 @@ namespace {
 
 using reduce::Operator;
 
+// What the dispatcher passes for a `str`: std::string_view, or in old releases a class like it.
+using Text = decltype(c10::IValue().toStringView());
+
 DType element_of(const char* caller, c10::ScalarType type) {
   if (type == c10::kFloat8_e4m3fn) return DType::Float8E4M3;
   if (type == c10::kFloat8_e4m3fnuz) return DType::Float8E4M3Fnuz;
@@ -43,7 +46,7 @@ constexpr NamedOperator kOperators[] = {
 
 constexpr const char* kName = "reduce_ranks";
 
-reduce::Reduction checked(const at::Tensor& x, c10::string_view op, double factor) {
+reduce::Reduction checked(const at::Tensor& x, Text op, double factor) {
   check_strided(kName, "x", x);
   TORCH_CHECK_VALUE(x.dim() > 0 && x.sym_size(0) > 0, kName,
                     ": x needs one or more ranks along its first dimension, but has shape ",
@@ -51,7 +54,7 @@ reduce::Reduction checked(const at::Tensor& x, c10::string_view op, double facto
   return plan_reduction(kName, x.scalar_type(), {op.data(), op.size()}, factor, 1);
 }
 
-void run(const at::Tensor& x, c10::string_view op, double factor, const at::Tensor& out) {
+void run(const at::Tensor& x, Text op, double factor, const at::Tensor& out) {
   if (out.numel() == 0) return;
   const at::Tensor rows = x.select(0, 0).is_contiguous() ? x : x.contiguous();
   const int64_t parts = x.is_complex() ? 2 : 1;
@@ -65,7 +68,7 @@ void run(const at::Tensor& x, c10::string_view op, double factor, const at::Tens
   DeviceKernel<ReducePlan>::run(plan, x.device());
 }
 
-at::Tensor reduce_ranks(const at::Tensor& x, c10::string_view op, double factor) {
+at::Tensor reduce_ranks(const at::Tensor& x, Text op, double factor) {
   checked(x, op, factor);
   const bool meta = x.is_meta();
   if (!meta && DeviceKernel<ReducePlan>::falls_back_to_cpu(x.device())) {
@@ -76,7 +79,7 @@ at::Tensor reduce_ranks(const at::Tensor& x, c10::string_view op, double factor)
   return out;
 }
 
-void reduce_ranks_into(const at::Tensor& x, c10::string_view op, double factor,
+void reduce_ranks_into(const at::Tensor& x, Text op, double factor,
                        const at::Tensor& out) {
   checked(x, op, factor);
   check_strided(kName, "out", out);

@@ -65,7 +65,7 @@ Tensor product_before(const ScanCall& call, const Tensor& x) {
 Tensor initial_gradient(const ScanCall& call, const Tensor& grad, const Tensor& grad_b) {
   const Tensor& initial = call.tensors[ScanCall::kInitial];
   const int64_t dims = grad.dim(), axis = scan_axis(call, dims);
-  if (dims > 0 && TORCH_GUARD_SIZE_OBLIVIOUS(grad.sym_size(axis).sym_eq(0))) {
+  if (dims > 0 && grad.sym_size(axis).maybe_as_int() == 0) {
     return grad.new_zeros_symint(initial.sym_sizes());
   }
   Tensor starts, present;
