@@ -79,8 +79,7 @@ at::Tensor reduce_ranks(const at::Tensor& x, Text op, double factor) {
   return out;
 }
 
-void reduce_ranks_into(const at::Tensor& x, Text op, double factor,
-                       const at::Tensor& out) {
+void reduce_ranks_into(const at::Tensor& x, Text op, double factor, const at::Tensor& out) {
   checked(x, op, factor);
   check_strided(kName, "out", out);
   check_same_device(kName, "out", out, "x", x);

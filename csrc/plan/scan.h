@@ -7,19 +7,37 @@
 namespace torch_ext {
 
 struct ScanPlan {
-  // kInput + i is the operator's input i.
-  enum Role { kOutput, kPositions, kInitial, kInput, kRoles = kInput + 3 };
+  // Any role but kOutput and the first input may be absent.
+  enum Role {
+    // Has function.dtype. It may be input 0 itself, and overlaps nothing else.
+    kOutput,
+    // int64: where each extremum lies.
+    kPositions,
+    // Written for each segment that is not empty: the state after the last element scanned, also
+    // in an exclusive scan, and without Recurrence's weight or its extra term. It is float64,
+    // complex128, or function.dtype if that is an integer.
+    kFinal,
+    // The state before each segment, in the output's units and of any dtype. It is not rounded to
+    // function.dtype.
+    kInitial,
+    // bool. Where it is true the state becomes the identity, and never kInitial, before that
+    // position's element is taken. Recurrence then ignores that position's gate, unless it is
+    // transposed.
+    kReset,
+    // kInput + i is the operator's input i. Input 0 is first cast to function.dtype, as torch's
+    // `dtype=` does, unless the operator is Recurrence. The others go straight to the accumulator.
+    kInput,
+    kRoles = kInput + 3
+  };
 
   struct Operand {
     void* data = nullptr;  // Null if the scan has no such operand.
     DType dtype = DType::Bool;
-    // Elements from one position to the next; for kInitial, from one segment to the next.
+    // Elements from one position to the next; for kInitial and kFinal, from one segment to the
+    // next.
     int64_t step = 0;
   };
 
-  // kOutput has function.dtype, and kPositions is int64. Input 0 is first cast to function.dtype,
-  // as torch's `dtype=` does; the other operands go straight to the accumulator. The output may
-  // be input 0 itself, and overlaps nothing else.
   ScanFunction function;
   Operand operand[kRoles];
 

@@ -51,7 +51,9 @@ void launch(const ScanCall& call, const ScanResult& result) {
   at::Tensor tensors[ScanPlan::kRoles] = {
       output,
       result.positions,
+      {},
       initial.defined() && initial.dim() > 0 ? aligned_initial(initial, dims, axis) : initial,
+      {},
       first,
       second,
       third};
