@@ -10,7 +10,7 @@ NAME = "torch_ext"
 
 
 def _create_backend(options: Any, backend_options: Any) -> Any:
-    from torch_ext.distributed.backend import create_backend
+    from torch_ext.distributed.runtime.backend import create_backend
 
     return create_backend(options)
 

@@ -12,12 +12,12 @@ from bench import two_hosts
 from bench.collectives.cases import MIB, Case, Prepared, assert_agree, prepare
 from bench.collectives.clock import time_repeats, time_together
 from bench.harness import Result, Settings
-from torch_ext.distributed.cost import GIGABIT, Machine
 from torch_ext.distributed.planner import build, recipe_for
+from torch_ext.distributed.planner.cost import GIGABIT, Machine
 from torch_ext.distributed.schedule import Collective
-from torch_ext.distributed.simulator import predict
+from torch_ext.distributed.simulator.timing import predict
+from torch_ext.distributed.simulator.traffic import Message, lower_bound
 from torch_ext.distributed.topology import Level, Topology
-from torch_ext.distributed.traffic import Message, lower_bound
 from torch_ext.distributed.verifier import verify
 
 TOPOLOGY = Topology.even(1, 2, two_hosts.RANKS_PER_HOST)

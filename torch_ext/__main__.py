@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 def main(argv: Sequence[str]) -> int:
     if argv and argv[0] == "simulate":
-        from torch_ext.distributed.simulate import main as simulate
+        from torch_ext.distributed.simulator.command import main as simulate
 
         return simulate(argv[1:])
     usage = "%(prog)s [simulate ...]"

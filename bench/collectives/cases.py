@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from bench.harness import Call, dtype_name
+from torch_ext._compat.collectives import all_gather_single, reduce_scatter_single
 from torch_ext.distributed import empty
-from torch_ext.distributed.spelling import all_gather_single, reduce_scatter_single
 
 KIB, MIB = 1 << 10, 1 << 20
 _COALESCED_TENSORS = 4

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from ranks import on_ranks, run_layout
 
-from torch_ext.distributed.backend import settle_at_exit
+from torch_ext.distributed.runtime.backend import settle_at_exit
 
 
 @pytest.mark.parametrize("layout", [2, 4, "1x2x1", "1x2x2", "1x4x1"])

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from ranks import on_ranks, run_layout
 
-from torch_ext.distributed.spelling import all_gather_single, reduce_scatter_single
+from torch_ext._compat.collectives import all_gather_single, reduce_scatter_single
 
 
 @pytest.mark.parametrize("layout", [2, "1x2x1"])

@@ -14,7 +14,7 @@ from ranks import (
     run_layout,
 )
 
-from torch_ext.distributed.spelling import all_gather_single, reduce_scatter_single
+from torch_ext._compat.collectives import all_gather_single, reduce_scatter_single
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 

@@ -85,7 +85,7 @@ def become_another_user_if(condition):
     os.chmod(folder, 0o777)
     os.close(os.open(os.environ["TORCH_EXT_STORE"], os.O_CREAT))
     os.chmod(os.environ["TORCH_EXT_STORE"], 0o666)
-    import torch_ext.distributed.backend  # noqa: F401 - the other user may not be able to.
+    import torch_ext.distributed.runtime.backend  # noqa: F401 - the other user may not be able to.
 
     if condition:
         os.seteuid(65534)

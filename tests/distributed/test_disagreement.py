@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from ranks import on_ranks, premul_sum
 
-from torch_ext.distributed.spelling import all_gather_single, reduce_scatter_single
+from torch_ext._compat.collectives import all_gather_single, reduce_scatter_single
 
 Op = dist.ReduceOp
 

@@ -16,8 +16,8 @@ import torch.distributed as dist
 from ranks import on_ranks, run_layout
 
 import torch_ext.distributed
+from torch_ext._compat.collectives import reduce_scatter_single
 from torch_ext.distributed.launch import RankError, join, run_ranks
-from torch_ext.distributed.spelling import reduce_scatter_single
 
 LAYOUTS = [4, "1x2x2", "1x4x1"]
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from ranks import assert_same_bits, contributions, on_ranks, reference
 
 import torch_ext.distributed
-from torch_ext.distributed.spelling import all_gather_single, reduce_scatter_single
+from torch_ext._compat.collectives import all_gather_single, reduce_scatter_single
 
 SENTINEL = 77
 

@@ -18,9 +18,9 @@ import torch.distributed as dist
 from ranks import run_layout
 
 import torch_ext.distributed
+from torch_ext._compat.collectives import all_gather_single, reduce_scatter_single
 from torch_ext.distributed import planner
 from torch_ext.distributed.schedule import Buffer, Collective, Place
-from torch_ext.distributed.spelling import all_gather_single, reduce_scatter_single
 from torch_ext.distributed.topology import Topology
 
 CSRC = Path(__file__).parents[2] / "csrc"

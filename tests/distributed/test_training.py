@@ -22,8 +22,8 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.nn.parallel import DistributedDataParallel
 
 import torch_ext.distributed
+from torch_ext._compat.collectives import reduce_scatter_single
 from torch_ext.distributed.launch import join, run_ranks
-from torch_ext.distributed.spelling import reduce_scatter_single
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "train_fsdp2.py"
 

@@ -7,8 +7,8 @@ from layouts import every_layout, every_recipe, uneven_layout
 from torch_ext.distributed.algorithms import ALGORITHMS
 from torch_ext.distributed.planner import Recipe, build
 from torch_ext.distributed.schedule import STAGING_BYTES, Collective, Send
+from torch_ext.distributed.simulator.traffic import Message, lower_bound, traffic
 from torch_ext.distributed.topology import Level, Topology
-from torch_ext.distributed.traffic import Message, lower_bound, traffic
 from torch_ext.distributed.verifier import ScheduleFault, verify
 
 

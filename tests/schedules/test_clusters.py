@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from expected import contributions, promised_sum
 
+from torch_ext._compat.collectives import all_gather_single, reduce_scatter_single
 from torch_ext._extension import build_info
 from torch_ext.distributed.algorithms import ALGORITHMS
 from torch_ext.distributed.launch import run_ranks
-from torch_ext.distributed.spelling import all_gather_single, reduce_scatter_single
 
 pytestmark = pytest.mark.skipif("comm" not in build_info.families, reason="built without comm")
 

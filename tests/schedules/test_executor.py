@@ -10,10 +10,10 @@ from expected import contributions, promised_sum
 from layouts import every_layout, every_recipe, uneven_layout
 from mutants import MUTATIONS, drop, mutants
 from ring import ring
+from threads import run_on_threads
 
 from torch_ext._extension import build_info
 from torch_ext.distributed.algorithms import ALGORITHMS
-from torch_ext.distributed.executor import run_on_threads
 from torch_ext.distributed.planner import Recipe, build
 from torch_ext.distributed.schedule import Collective
 from torch_ext.distributed.topology import Topology

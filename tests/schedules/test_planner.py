@@ -3,12 +3,12 @@ import json
 import pytest
 from layouts import every_recipe, uneven_layout
 
-from torch_ext.distributed.cost import Machine
 from torch_ext.distributed.planner import build, pick, plan, recipe_for
+from torch_ext.distributed.planner.cost import Machine
 from torch_ext.distributed.schedule import Collective
-from torch_ext.distributed.simulator import predict
+from torch_ext.distributed.simulator.timing import predict
+from torch_ext.distributed.simulator.traffic import Message
 from torch_ext.distributed.topology import Topology
-from torch_ext.distributed.traffic import Message
 from torch_ext.distributed.verifier import verify
 
 

@@ -5,14 +5,14 @@ from dataclasses import replace
 import pytest
 from ring import ring
 
-from torch_ext.distributed import simulator
 from torch_ext.distributed.algorithms import ALGORITHMS
-from torch_ext.distributed.cost import Link, Machine
 from torch_ext.distributed.planner import Recipe, build
+from torch_ext.distributed.planner.cost import Link, Machine
 from torch_ext.distributed.schedule import Collective
-from torch_ext.distributed.simulate import main
+from torch_ext.distributed.simulator import timing
+from torch_ext.distributed.simulator.command import main
+from torch_ext.distributed.simulator.traffic import Message
 from torch_ext.distributed.topology import Topology
-from torch_ext.distributed.traffic import Message
 from torch_ext.distributed.verifier import verify
 
 FREE = Link(latency=0, bandwidth=float("inf"), overhead=0)
@@ -22,7 +22,7 @@ def seconds(shape, count, machine, name="direct", collective=Collective.REDUCE_S
     topology = Topology.even(*shape)
     schedules = [replace(s, **changes) for s in build(topology, Recipe(collective, (name,) * 3))]
     programs = verify(topology, schedules)
-    return simulator.predict(topology, programs, Message(count, 4, 4), machine).seconds
+    return timing.predict(topology, programs, Message(count, 4, 4), machine).seconds
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
@@ -52,7 +52,7 @@ def test_the_pipeline_hides_the_work_within_hosts():
 def test_extrapolation_agrees_with_running_every_round(monkeypatch, collective):
     arguments = ((2, 3, 2), 100_000, Machine(), "halving", collective)
     extrapolated = seconds(*arguments, chunk_bytes=4096)
-    monkeypatch.setattr(simulator, "_MOST_ROUNDS", 1000)
+    monkeypatch.setattr(timing, "_MOST_ROUNDS", 1000)
     assert extrapolated == pytest.approx(seconds(*arguments, chunk_bytes=4096), rel=0.03)
 
 

@@ -6,7 +6,7 @@ from _torch_ext_autoload import register
 
 if torch.distributed.is_available():
     from torch_ext.distributed.fixed_order import FixedOrderReduceScatter, reduce_scatter
-    from torch_ext.distributed.shared_tensors import empty
+    from torch_ext.distributed.runtime.shared_tensors import empty
 
 __all__ = ["FixedOrderReduceScatter", "empty", "reduce_scatter"]
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from torch_ext._compat.collectives import reduce_scatter_single
 from torch_ext._extension import require
-from torch_ext.distributed.shared_tensors import empty, uses_our_backend
-from torch_ext.distributed.spelling import reduce_scatter_single
+from torch_ext.distributed.runtime.shared_tensors import empty, uses_our_backend
 
 _Op = dist.ReduceOp | dist.ReduceOp.RedOpType
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
+from torch_ext._compat.collectives import reduce_scatter_single
 from torch_ext.distributed.launch import run_ranks
-from torch_ext.distributed.spelling import reduce_scatter_single
 
 _RANKS = 2
 # The bytes of each rank's input, and how many of our calls make one timing.

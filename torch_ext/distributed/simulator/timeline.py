@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import TextIO
 
 from torch_ext.distributed.schedule import Copy, Receive, Reduce, Send
-from torch_ext.distributed.simulator import Span
+from torch_ext.distributed.simulator.timing import Span
 from torch_ext.distributed.topology import Topology
 from torch_ext.distributed.verifier import Program
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from torch_ext.distributed import gloo
-from torch_ext.distributed.processes import Process
+from torch_ext.distributed.runtime import gloo
+from torch_ext.distributed.runtime.processes import Process
 
 _SECONDS_BEFORE_SUSPICION = 0.5
 

@@ -13,14 +13,14 @@ from dataclasses import replace
 from typing import TextIO
 
 from torch_ext.distributed.algorithms import ALGORITHMS
-from torch_ext.distributed.cost import GIGABIT, Machine
 from torch_ext.distributed.planner import Recipe, build, recipe_for
+from torch_ext.distributed.planner.cost import GIGABIT, Machine
 from torch_ext.distributed.rank_table import read_topology
 from torch_ext.distributed.schedule import Collective
-from torch_ext.distributed.simulator import predict
-from torch_ext.distributed.timeline import timeline
+from torch_ext.distributed.simulator.timeline import timeline
+from torch_ext.distributed.simulator.timing import predict
+from torch_ext.distributed.simulator.traffic import Message, lower_bound, traffic
 from torch_ext.distributed.topology import Level, Topology
-from torch_ext.distributed.traffic import Message, lower_bound, traffic
 from torch_ext.distributed.verifier import ScheduleFault, verify
 
 PROVED, FAULTY, BAD_INPUT = range(3)

@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from torch_ext.distributed.cost import Machine
+from torch_ext.distributed.planner.cost import Machine
 from torch_ext.distributed.schedule import Copy, Finish, Receive, Reduce, Send, Signal, Wait
+from torch_ext.distributed.simulator.traffic import Message
 from torch_ext.distributed.topology import Level, Topology
-from torch_ext.distributed.traffic import Message
 from torch_ext.distributed.verifier import Program
 
 # A pipeline settles within a few rounds, so longer runs are extrapolated.

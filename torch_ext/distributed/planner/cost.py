@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from torch_ext.distributed.algorithms.merge import Algorithm, Merge
-from torch_ext.distributed.composition import group_sizes
+from torch_ext.distributed.planner.composition import group_sizes
 from torch_ext.distributed.schedule import Collective
 from torch_ext.distributed.topology import Level, Topology
 

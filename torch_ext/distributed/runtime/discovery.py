@@ -12,7 +12,7 @@ import socket
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from torch_ext.distributed.rendezvous import Rendezvous
+from torch_ext.distributed.runtime.rendezvous import Rendezvous
 
 _FILES = ("torch_ext_staging", "torch_ext_tensors")
 

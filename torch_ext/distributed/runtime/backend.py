@@ -12,11 +12,11 @@ import torch.distributed as dist
 
 from torch_ext._extension import _C, require
 from torch_ext.distributed import planner
-from torch_ext.distributed.discovery import Neighbourhood
-from torch_ext.distributed.processes import Process
 from torch_ext.distributed.rank_table import read_topology
-from torch_ext.distributed.rendezvous import Rendezvous
-from torch_ext.distributed.shared_tensors import uses_our_backend
+from torch_ext.distributed.runtime.discovery import Neighbourhood
+from torch_ext.distributed.runtime.processes import Process
+from torch_ext.distributed.runtime.rendezvous import Rendezvous
+from torch_ext.distributed.runtime.shared_tensors import uses_our_backend
 from torch_ext.distributed.topology import Topology
 
 require("comm", 'init_process_group("torch_ext")')

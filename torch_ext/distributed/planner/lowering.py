@@ -20,7 +20,7 @@ from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from torch_ext.distributed.composition import Phase, RankMerge, block_order
+from torch_ext.distributed.planner.composition import Phase, RankMerge, block_order
 from torch_ext.distributed.schedule import (
     Buffer,
     Collective,

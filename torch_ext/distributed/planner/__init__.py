@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from torch_ext.distributed.algorithms import ALGORITHMS
-from torch_ext.distributed.composition import compose, group_sizes
-from torch_ext.distributed.cost import Estimate, Machine
-from torch_ext.distributed.lowering import Lowering
+from torch_ext.distributed.planner.composition import compose, group_sizes
+from torch_ext.distributed.planner.cost import Estimate, Machine
+from torch_ext.distributed.planner.lowering import Lowering
 from torch_ext.distributed.schedule import STAGING_BYTES, Buffer, Choice, Collective, Schedule
 from torch_ext.distributed.topology import Level, Topology
 
