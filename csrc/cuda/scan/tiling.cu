@@ -20,6 +20,10 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
 int floor_power_of_two(int64_t n) { return n <= 1 ? 1 : 1 << (63 - __builtin_clzll(n)); }
 bool is_power_of_two(int n) { return (n & (n - 1)) == 0; }
 
+[[noreturn]] void refuse_too_many_tiles() {
+  throw std::length_error("torch_ext: this scan has over 2^31 tiles; make its input contiguous");
+}
+
 // This alone fixes the order of operations, so it depends on nothing but the operator and dtype.
 // A run is long, to spread a thread's fixed costs, while a tile still has room for 64 of them. Runs
 // that span an odd number of words start in different banks of shared memory; one word more than
@@ -31,7 +35,7 @@ int run_length_of(const OperatorSize& op, DType dtype) {
 }
 
 // The dimensions of the tile's axes, with those left over in `others`.
-void choose_axes(const ScanPlan& plan, Dim (&axis)[kAxes], Layout<ScanPlan::kRoles>& others) {
+void choose_axes(const ScanPlan& plan, Dim (&axis)[kAxes], OtherDims& others) {
   int inner = -1;
   for (const int role : {ScanPlan::kOutput, ScanPlan::kInput}) {
     int64_t closest = plan.length > 1 ? plan.operand[role].step : INT64_MAX;
@@ -53,7 +57,9 @@ void choose_axes(const ScanPlan& plan, Dim (&axis)[kAxes], Layout<ScanPlan::kRol
   }
   others.dims = 0;
   for (int d = 0; d < plan.lines.dims; ++d) {
-    if (d != inner && d != outer) others.add(plan.lines.dim[d]);
+    if (d == inner || d == outer) continue;
+    if (others.dims == OtherDims::kMax) refuse_too_many_tiles();
+    others.dim[others.dims++] = plan.lines.dim[d];
   }
 }
 
@@ -240,11 +246,10 @@ void describe_operand(const ScanPlan& plan, int role, const Dim (&axis)[kAxes], 
 void count_tiles(Tiling& tiling) {
   int64_t count[kAxes];
   for (int a = 0; a < kAxes; ++a) count[a] = divide_up(tiling.size[a], tiling.extent[a]);
-  const int64_t layer_tiles = count[kInner] * count[kOuter] * tiling.others.count();
+  int64_t layer_tiles = count[kInner] * count[kOuter];
+  for (int d = 0; d < tiling.others.dims; ++d) layer_tiles *= tiling.others.dim[d].size;
   tiling.tiles = layer_tiles * count[kAlong];
-  if (tiling.tiles > INT32_MAX) {
-    throw std::length_error("torch_ext: this scan has over 2^31 tiles; make its input contiguous");
-  }
+  if (tiling.tiles > INT32_MAX) refuse_too_many_tiles();
   tiling.inner_tiles = Divisor<int>(int(count[kInner]));
   tiling.outer_tiles = Divisor<int>(int(count[kOuter]));
   tiling.layer_tiles = Divisor<int>(int(layer_tiles));

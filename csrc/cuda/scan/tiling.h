@@ -45,6 +45,14 @@ struct Image {
   bool is_wide;  // Whether a lane has more to move within a strip than it has strips.
 };
 
+// The dimensions that are no axis of a tile. Each at least doubles the number of tiles, which is
+// below 2^31. A whole Layout would not fit a kernel's arguments.
+struct OtherDims {
+  static constexpr int kMax = 30;
+  int dims;
+  Layout<ScanPlan::kRoles>::Dim dim[kMax];
+};
+
 struct Tiling {
   int64_t size[kAxes];  // Of the whole scan.
   int extent[kAxes];    // Of a full tile.
@@ -70,7 +78,7 @@ struct Tiling {
   int states_offset, flags_offset, ticket_offset, shared_bytes;
 
   Image image[ScanPlan::kRoles];  // kInitial is read in place, and has only data and strides.
-  Layout<ScanPlan::kRoles> others;
+  OtherDims others;
 };
 
 struct OperatorSize {
