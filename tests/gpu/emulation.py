@@ -8,6 +8,7 @@ import ctypes
 import functools
 import os
 import shlex
+import shutil
 import subprocess
 import zlib
 from pathlib import Path
@@ -21,7 +22,7 @@ from torch_ext_build import ninja
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 LIBRARY = ROOT / "build" / "emulator" / "emulator.so"
-COMPILER = shlex.split(os.environ.get("TORCH_EXT_EMULATOR_CXX", "g++"))
+COMPILER = shlex.split(os.environ.get("TORCH_EXT_EMULATOR_CXX", shutil.which("g++") or "c++"))
 
 # The stacks are fibers', which AddressSanitizer cannot follow; all that kernels index is heap.
 SANITIZERS = ["-fsanitize=address,alignment", "-fno-sanitize-recover=all", "--param=asan-stack=0"]
@@ -32,8 +33,15 @@ ARCHITECTURES = ["turing", "ampere", "hopper", "cdna", "rdna", "hygon"]
 ARCHITECTURES += [f"{2 << i} runs" for i in range(6)]
 
 
+@functools.cache
+def sanitizers():
+    """Their flags; none with clang, or where GCC's runtimes are packages that are not installed."""
+    probe = [*COMPILER, *SANITIZERS, "-Werror", "-shared", "-xc++", os.devnull, "-o", os.devnull]
+    return [] if subprocess.run(probe, capture_output=True).returncode else SANITIZERS
+
+
 def build():
-    flags = ["-std=c++17", "-O1", "-g1", "-fPIC", "-Wall", "-Werror", *SANITIZERS]
+    flags = ["-std=c++17", "-O1", "-g1", "-fPIC", "-Wall", "-Werror", *sanitizers()]
     flags += ["-fno-strict-aliasing", "-ffp-contract=off", "-fno-semantic-interposition"]
     # The emulator's cuda/vendor.h comes first.
     flags += [f"-I{HERE / 'emulator'}", f"-I{ROOT / 'csrc'}"]
@@ -44,7 +52,7 @@ def build():
         for source in sources
     ]
     objects = [step.output for step in steps]
-    link = [*COMPILER, "-shared", *SANITIZERS, *map(str, objects), "-lboost_context"]
+    link = [*COMPILER, "-shared", *sanitizers(), *map(str, objects)]
     ninja.run([*steps, ninja.Step(LIBRARY, objects, [*link, "-o", str(LIBRARY)])], LIBRARY.parent)
 
 
@@ -53,6 +61,7 @@ def sanitized_environment():
     libraries = [
         subprocess.check_output([*COMPILER, f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
+        if sanitizers()
     ]
     return {
         **os.environ,

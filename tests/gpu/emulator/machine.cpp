@@ -1,26 +1,23 @@
 #include "machine.h"
 
 #include <algorithm>
-#include <boost/context/fiber.hpp>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <map>
 #include <memory>
 #include <numeric>
+#include <optional>
 #include <vector>
 
 #include "cuda/vendor.h"
+#include "fiber.h"
 
 namespace torch_ext::gpu {
 
 Machine machine;
 
 namespace {
-
-namespace context = boost::context;
-
-constexpr size_t kStackBytes = 64 << 10;
 
 [[noreturn]] void crash(const char* cause) {
   std::fprintf(stderr, "emulated GPU: %s\n", cause);
@@ -44,7 +41,7 @@ struct Thread {
   uint32_t shuffled = 0;
   int distance = 0;
   std::vector<Copy> copies;
-  context::fiber fiber, scheduler;
+  std::optional<Fiber> fiber;
 };
 
 struct Block {
@@ -62,20 +59,18 @@ void wait_as(Status status) {
   Thread& self = *current;
   self.status = status;
   has_progressed |= status != Status::Polling;
-  self.scheduler = std::move(self.scheduler).resume();
+  self.fiber->suspend();
+}
+
+// A fiber serves one launch after another.
+void run_kernels() {
+  for (;; wait_as(Status::Done)) (*kernel)();
 }
 
 void resume(Thread& thread) {
   current = &thread;
-  // A fiber serves one kernel after another.
-  if (!thread.fiber) {
-    thread.fiber = context::fiber(std::allocator_arg, context::fixedsize_stack(kStackBytes),
-                                  [&thread](context::fiber&& scheduler) -> context::fiber {
-                                    thread.scheduler = std::move(scheduler);
-                                    for (;; wait_as(Status::Done)) (*kernel)();
-                                  });
-  }
-  thread.fiber = std::move(thread.fiber).resume();
+  if (!thread.fiber) thread.fiber.emplace(run_kernels);
+  thread.fiber->resume();
 }
 
 std::vector<uint32_t> in_order(Order order, size_t count) {
@@ -121,7 +116,7 @@ bool run_block(Block& block) {
   return done == block.size;
 }
 
-// Never freed, since ending a fiber would unwind it.
+// Kept for the life of the process, so that later launches reuse their stacks.
 std::vector<Block*>& idle_blocks = *new std::vector<Block*>;
 
 Block* start_block(uint32_t index, const Grid& grid) {
