@@ -103,8 +103,8 @@ class Interpreter:
                 self.memory[target] = ("rounded", value) if rounds_off else value
         elif isinstance(step, Signal):
             self.signals.add((rank, step.tag, round_))
-        elif isinstance(step, Wait) and round_ >= step.back:
-            while any((p, step.tag, round_ - step.back) not in self.signals for p in step.peers):
+        elif isinstance(step, Wait):
+            while any((p, step.tag, round_) not in self.signals for p in step.peers):
                 yield False
         elif isinstance(step, Finish):
             while not self.ended.issuperset(unfinished[step.tag, round_]):
@@ -152,7 +152,10 @@ def test_accepted_mutants_are_right_under_any_timing(seed):
     rng = random.Random(seed)
     topology = from_cuts(rng.choices(range(3), [3, 2, 1], k=rng.randint(1, 3)), rng)
     original = build(topology, rng.choice(list(every_recipe(topology))))
-    for schedules in (original, *walk(topology, original, rng, 150)):
+    accepted = list(walk(topology, original, rng, 150))
+    # A mutation can also leave the steps as they were, which would test nothing.
+    assert len({tuple(schedules) for schedules in accepted} - {tuple(original)}) >= 10
+    for schedules in (original, *accepted):
         assert Interpreter(topology, schedules, rng).is_right(), schedules
 
 

@@ -96,10 +96,14 @@ def test_a_send_blocks_until_its_receive_has_started():
 
 
 def test_a_deadlock_that_needs_a_second_round_is_found():
-    # In the first round the extra Wait does nothing. Later it blocks the Signal that it needs.
-    extra = {"early": Wait([0], 1, back=1), "late": Signal(1, lag=1)}
-    message = fault(through_memory, "early copy signal wait reduce late", **extra)
-    assert message.startswith("rank 0, step 0 (Wait): deadlock")
+    # The Wait of round 0 needs a Signal that comes after the Wait of round 1, and that one needs a
+    # Signal that comes after the first.
+    def steps_of(rank):
+        if rank == 0:
+            return {**through_memory(0), "late": Signal(1, lag=1)}
+        return {"early": Wait([0], 1, lag=1), **through_memory(1)}
+
+    assert "(Wait): deadlock" in fault(steps_of)
 
 
 def test_staging_with_one_copy_is_reused_too_early():
@@ -111,7 +115,7 @@ def test_staging_with_one_copy_is_reused_too_early():
 
 def test_waiting_for_the_readers_makes_one_copy_enough():
     def steps_of(rank):
-        return {"free": Wait([1 - rank], 1, back=1), **through_memory(rank), "done": Signal(1)}
+        return {"free": Wait([1 - rank], 1, lag=1), **through_memory(rank), "done": Signal(1)}
 
     check(steps_of, fields={"depth": 1})
 
@@ -124,15 +128,12 @@ def test_a_pipeline_needs_more_copies_than_its_lag(lag):
 
 
 def test_an_order_that_only_a_later_round_provides_does_not_count():
-    # Step 1 of the next round would order the Reduce, but the last round has no next.
-    def steps_of(rank):
-        steps = through_memory(rank)
-        return steps | {
-            "wait": Wait([1 - rank], 0, back=1),
-            "reduce": replace(steps["reduce"], lag=1),
-        }
-
-    assert "may still be unwritten" in fault(steps_of, fields={"depth": 8})
+    # The next round's Wait would put the Reduce after the Copy, but the last round has no next.
+    changes = {"ranks": (0, 1), "reduce": {"lag": 1}, "fields": {"depth": 8}}
+    check(through_memory, "copy signal wait reduce", **changes)
+    assert "(Reduce): reads rank 1's STAGE slot 0, which may still be unwritten" in fault(
+        through_memory, "signal copy wait reduce", **changes
+    )
 
 
 def test_an_all_reduce_in_place_must_wait_for_its_input_to_be_read():

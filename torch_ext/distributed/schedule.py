@@ -38,8 +38,6 @@ Start and end
     last step.
 """
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -127,15 +125,13 @@ class Signal:
 
 @dataclass(frozen=True, slots=True)
 class Wait:
-    """Blocks until each of `peers`, all on this host, has run Signal(tag) for round r - `back`.
+    """Blocks until each of `peers`, all on this host, has run Signal(tag) for this round.
 
-    What they did before that signal is then visible. It does nothing while r < back, so
-    `back=depth` waits for the readers of the staging copy that round r is about to reuse.
+    What they did before that signal is then visible.
     """
 
     peers: Sequence[int]
     tag: int
-    back: int = 0
     lag: int = 0
 
 

@@ -1,7 +1,5 @@
 """The reduce-scatter algorithms. To add one, write it in the terms of merge.py and list it here."""
 
-from __future__ import annotations
-
 from torch_ext.distributed.algorithms.direct import direct
 from torch_ext.distributed.algorithms.halving import halving
 from torch_ext.distributed.algorithms.merge import Algorithm

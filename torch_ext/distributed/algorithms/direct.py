@@ -3,8 +3,6 @@
 For k members and N bytes, a member sends k - 1 messages and N (k - 1) / k bytes, in one phase.
 """
 
-from __future__ import annotations
-
 from torch_ext.distributed.algorithms.merge import Merge
 
 

@@ -9,8 +9,6 @@ join from the smallest up. That is the fixed tree. Folding the extra members int
 beforehand, as MPI libraries do, is another.
 """
 
-from __future__ import annotations
-
 from torch_ext.distributed.algorithms.merge import Merge
 
 

@@ -6,8 +6,6 @@ the last phase member p holds part p, combined over all members in the fixed tre
 messages, pipelining, all-gather and the cost are all derived from that.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Picks an algorithm for each level and message size, and builds the schedules."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +7,7 @@ from dataclasses import dataclass, replace
 from torch_ext.distributed.algorithms import ALGORITHMS
 from torch_ext.distributed.planner.composition import compose, group_sizes
 from torch_ext.distributed.planner.cost import Estimate, Machine
-from torch_ext.distributed.planner.lowering import Lowering
+from torch_ext.distributed.planner.lowering import lower
 from torch_ext.distributed.schedule import STAGING_BYTES, Buffer, Choice, Collective, Schedule
 from torch_ext.distributed.topology import Level, Topology
 
@@ -132,21 +130,16 @@ def _busy_levels(topology: Topology) -> list[Level]:
 
 def _draft(topology: Topology, rank: int, recipe: Recipe) -> Schedule:
     phases = compose(topology, rank, [ALGORITHMS[name] for name in recipe.algorithms])
-    lowering = Lowering(
-        topology,
-        rank,
-        recipe.collective,
-        phases,
-        shared=recipe.shared,
-        replicated=recipe.replicated,
+    steps, staging = lower(
+        topology, rank, recipe.collective, phases, recipe.shared, recipe.replicated
     )
     return Schedule(
         recipe.collective,
         recipe.name(topology),
-        lowering.steps,
-        stage_slots=lowering.slots[Buffer.STAGE],
-        partial_slots=lowering.slots[Buffer.PARTIAL],
-        depth=lowering.depth,
+        tuple(steps),
+        stage_slots=staging.slots[Buffer.STAGE],
+        partial_slots=staging.slots[Buffer.PARTIAL],
+        depth=staging.depth,
         chunk_bytes=_chunk_bytes(topology, recipe),
         shared=recipe.shared,
     )

@@ -1,12 +1,10 @@
 """Composes one algorithm per level into one rank's phases of a reduce-scatter.
 
 A block is reduced within every host, then within every pod, then across pods, so it leaves each
-host and each pod once. A host or pod takes part through one of its ranks, its stand-in for that
+host and each pod once. A host or pod takes part through one of its ranks, its leader for that
 block: the block's owner if it lives there, and otherwise each rank in turn, which spreads the
 network's work evenly.
 """
-
-from __future__ import annotations
 
 import math
 from collections import defaultdict
@@ -40,7 +38,7 @@ class Phase:
     alone: frozenset[int]
     """The ranks that enter this level with nothing but their own input."""
 
-    def is_untouched(self, merge: RankMerge, rank: int) -> bool:
+    def is_input(self, merge: RankMerge, rank: int) -> bool:
         """Whether what `rank` brings to `merge` is its input, and not a partial result."""
         return rank in self.alone and rank not in merge.combined
 
@@ -80,13 +78,13 @@ def compose(topology: Topology, rank: int, algorithms: Sequence[Algorithm]) -> l
         Level.HOST: [(peer,) for peer in topology.host_of(rank)],
     }
     # From the top down, each level tells the one below which rank must end up with which blocks.
-    cargo = {block: [position] for position, block in enumerate(block_order(topology))}
+    wanted = {block: [position] for position, block in enumerate(block_order(topology))}
     phases: list[Phase] = []
     for level, units in units_by_level.items():
         algorithm = algorithms[level]
         merges: list[list[RankMerge]] = []
         if len(units) > 1:
-            merges, cargo = _run_level(algorithm, units, rank, cargo)
+            merges, wanted = _run_level(algorithm, units, rank, wanted)
         count = max(
             (len(algorithm(size, 0)) for size in group_sizes(topology, level) if size > 1),
             default=0,
@@ -98,32 +96,35 @@ def compose(topology: Topology, rank: int, algorithms: Sequence[Algorithm]) -> l
 
 
 def _run_level(
-    algorithm: Algorithm, units: Sequence[Unit], rank: int, cargo: dict[int, list[int]]
+    algorithm: Algorithm, units: Sequence[Unit], rank: int, wanted: dict[int, list[int]]
 ) -> tuple[list[list[RankMerge]], dict[int, list[int]]]:
-    """The merges of `rank` that bring `cargo[owner]` to each owner, and its own unit's cargo."""
+    """The merges of `rank` that leave each owner with the positions `wanted[owner]`.
+
+    Also returns what the level below must leave with each rank of this rank's unit.
+    """
     owners = [(index, owner) for index, unit in enumerate(units) for owner in unit]
     starts: dict[int, int] = {}
     for turn, (index, _) in enumerate(owners):
         starts.setdefault(index, turn)
     member = next(index for index, owner in owners if owner == rank)
 
-    def stand_in(index: int, turn: int) -> int:
+    def leader(index: int, turn: int) -> int:
         return units[index][(turn - starts[index]) % len(units[index])]
 
-    # A team is one stand-in from each unit. With equal units, a rank is in just one.
+    # A team is one leader from each unit. With equal units, a rank is in just one.
     period = math.lcm(*map(len, units))
     parts_by_team: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
-    unit_cargo: dict[int, list[int]] = defaultdict(list)
+    unit_positions: dict[int, list[int]] = defaultdict(list)
     for turn, (index, owner) in enumerate(owners):
-        carrier = stand_in(member, turn)
-        unit_cargo[carrier] += cargo[owner]
-        if carrier == rank:
-            parts_by_team[turn % period][index] += cargo[owner]
+        own_leader = leader(member, turn)
+        unit_positions[own_leader] += wanted[owner]
+        if own_leader == rank:
+            parts_by_team[turn % period][index] += wanted[owner]
 
     abstract = algorithm(len(units), member)
     phases: list[list[RankMerge]] = [[] for _ in abstract]
     for turn, parts in parts_by_team.items():
-        team = [stand_in(index, turn) for index in range(len(units))]
+        team = [leader(index, turn) for index in range(len(units))]
         ranks_of: dict[Sequence[int], tuple[int, ...]] = {}
         for phase, merges in zip(phases, abstract, strict=True):
             for merge in merges:
@@ -135,4 +136,4 @@ def _run_level(
                 combined = tuple(team[index] for index in merge.combined)
                 ranks = ranks_of[merge.members]
                 phase.append(RankMerge(positions, ranks, team[merge.keeper], combined))
-    return phases, unit_cargo
+    return phases, unit_positions

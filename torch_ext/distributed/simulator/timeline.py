@@ -1,7 +1,5 @@
 """Writes a simulated run in the Trace Event format, which Perfetto opens."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

@@ -161,8 +161,7 @@ class _Run:
         step = program.steps[index]
         if not isinstance(step, Wait):
             return [(program.rank, transfer, round_) for transfer in program.transfers[index]]
-        peers = step.peers if round_ >= step.back else ()
-        return [(p, self._programs[p].signals[step.tag], round_ - step.back) for p in peers]
+        return [(peer, self._programs[peer].signals[step.tag], round_) for peer in step.peers]
 
     def _work_seconds(self, step: Copy | Reduce, round_: int) -> float:
         sources = (step.source,) if isinstance(step, Copy) else step.sources

@@ -1,7 +1,5 @@
 """The bytes that schedules move on each level's links, and the fewest that any could."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -9,8 +9,6 @@
    precedes its first write `depth` rounds later.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from torch_ext.distributed.schedule import Schedule

@@ -1,7 +1,5 @@
 """The order in which ranks can run their steps: that one exists, and what holds in every one."""
 
-from __future__ import annotations
-
 import bisect
 import itertools
 import sys
@@ -23,10 +21,7 @@ def check_no_deadlock(programs: Sequence[Program]) -> None:
     shifted by whole turns, and so could be shifted to start in this turn and block it.
     """
     blocking = [_indices(program, (Wait, Finish)) for program in programs]
-    steps = [
-        p.steps[index] for p, indices in zip(programs, blocking, strict=True) for index in indices
-    ]
-    first = max((step.lag + getattr(step, "back", 0) for step in steps), default=0)
+    first = max((p.steps[index].lag for p in programs for index in blocking[p.rank]), default=0)
 
     def endless(length: int, indices: list[int]) -> Iterator[int]:
         turns = itertools.count(first) if indices else ()

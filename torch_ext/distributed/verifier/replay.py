@@ -1,7 +1,5 @@
 """Runs one round on symbols, and checks every access to memory."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Symbolic sums, and the one tree that the backend promises."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 

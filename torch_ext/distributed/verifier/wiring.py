@@ -21,7 +21,7 @@ from torch_ext.distributed.schedule import (
 from torch_ext.distributed.topology import Topology
 
 MAX_LAG = 256
-"""The limit on lags, on depth and on how far back a Wait looks. The proof's time grows with it."""
+"""The limit on lags and on depth. The proof's time grows with it."""
 
 _WIDEST_ELEMENT = 16
 _COMMON_FIELDS = ("collective", "stage_slots", "partial_slots", "depth", "chunk_bytes", "shared")
@@ -67,10 +67,10 @@ class Program:
         turn, index = divmod(time, len(self.steps))
         step = self.steps[index]
         round_ = turn - step.lag
-        if isinstance(step, Wait) and round_ >= step.back:
+        if isinstance(step, Wait):
             for peer in step.peers:
                 other = programs[peer]
-                yield peer, other.time(other.signals[step.tag], round_ - step.back)
+                yield peer, other.time(other.signals[step.tag], round_)
         elif isinstance(step, Finish):
             for started in self.transfers[index]:
                 peer = self.transfer(started).peer
@@ -169,7 +169,7 @@ def _pair_transfers(
             unpaired[(is_send, *route)] = index
             continue
         program.partner[index], programs[peer].partner[partner] = partner, index
-        mine, theirs = _cargo(step), _cargo(programs[peer].transfer(partner))
+        mine, theirs = _payload(step), _payload(programs[peer].transfer(partner))
         if mine != theirs:
             raise program.fault(
                 index,
@@ -178,7 +178,7 @@ def _pair_transfers(
             )
 
 
-def _cargo(step: Send | Receive) -> tuple[tuple[int, ...], Buffer]:
+def _payload(step: Send | Receive) -> tuple[tuple[int, ...], Buffer]:
     return tuple(step.blocks), (step.source if isinstance(step, Send) else step.target).buffer
 
 
@@ -187,8 +187,6 @@ def _check_waits(program: Program, programs: Sequence[Program], topology: Topolo
     for index, step in enumerate(program.steps):
         if not isinstance(step, Wait):
             continue
-        if not 0 <= step.back <= MAX_LAG:
-            raise program.fault(index, f"looks {step.back} rounds back, outside 0 to {MAX_LAG}")
         for peer in step.peers:
             if peer not in host:
                 raise program.fault(index, f"rank {peer} is not on this host")
