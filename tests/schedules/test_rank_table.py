@@ -62,6 +62,30 @@ def test_numbers_may_be_numbers(read, version):
     assert read(content) == Topology.even(1, 1, 2)
 
 
+@pytest.mark.parametrize("status", ["COMPLETED", "Completed", " completed "])
+def test_the_status_may_be_in_any_case(read, status):
+    assert read(table(status=status)).pods == TWO_PODS
+
+
+def group(*ranks, **more):
+    instances = [
+        {"rank_id": str(rank), "server_id": name, "devices": [{"device_id": "0"}]}
+        for name, rank in ranks
+    ]
+    return {"instance_list": instances, **more}
+
+
+def old_table(*groups, **more):
+    return {"status": "completed", "group_list": list(groups), **more}
+
+
+def test_a_table_without_a_version_has_a_rank_for_each_instance(read):
+    assert read(old_table(group(("a", 0)))) == Topology.even(1, 1, 1)
+    groups = group(("b", 2), ("a", 3), instance_count="2"), group(("a", 0), ("c", 1))
+    hosts = ((0, 3), (1,), (2,))
+    assert read(old_table(*groups, group_count=2)).pods == (hosts,)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 @pytest.mark.parametrize("sort_keys", [False, True])
@@ -109,6 +133,16 @@ FAULTS = {
     ),
     'super_pod_list[1] repeats super_pod_id "0" of super_pod_list[0]': table(
         super_pod_list=[pod("0", "a", "b"), pod("0", "c")]
+    ),
+    "group_count is 2, but group_list has 1": old_table(group(("a", 0)), group_count="2"),
+    "group_list[0].instance_count is 8, but instance_list has 1": old_table(
+        group(("a", 0), instance_count=8)
+    ),
+    "group_list[1].instance_list[0] repeats rank 0 of group_list[0].instance_list[0]": old_table(
+        group(("a", 0)), group(("b", 0))
+    ),
+    'group_list[0].instance_list[0] has no "rank_id"': old_table(
+        {"instance_list": [{"server_id": "a"}]}
     ),
     "the top level is a list; expected an object": [],
     "not valid JSON: Expecting value: line 1 column 1": b"",

@@ -1,11 +1,11 @@
-"""Declared topologies: `PODSxHOSTSxRANKS`, or a rank table of version 1.0 or 1.2."""
+"""Declared topologies: `PODSxHOSTSxRANKS`, or a rank table in JSON."""
 
 from __future__ import annotations
 
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from torch_ext.distributed.topology import Topology, TopologyError, check_size
@@ -113,25 +113,48 @@ class _Entry:
 
 
 def _parse_table(table: _Entry) -> Topology:
-    if table["status"].text() != "completed":
+    if table["status"].text().lower() != "completed":
         raise table["status"].unexpected('"completed"')
+    if table.get("server_list") is None and table.get("group_list") is not None:
+        return _parse_groups(table)
+    return _parse_servers(table)
+
+
+def _parse_groups(table: _Entry) -> Topology:
+    """The oldest form, which has no version and no pods. Each instance is one rank."""
+    groups = _counted(table, "group_list", table.get("group_count"))
+    lists = [_counted(group, "instance_list", group.get("instance_count")) for group in groups]
+    check_size(sum(map(len, lists)))
+    ranks = [(each["server_id"].text(), each) for instances in lists for each in instances]
+    return Topology.from_labels([("", name) for name in _servers_of_ranks(ranks)])
+
+
+def _parse_servers(table: _Entry) -> Topology:
     version = {"1": "1.0", "1.0": "1.0", "1.2": "1.2"}.get(table["version"].text())
     if version is None:
         raise table["version"].unexpected('"1.0" or "1.2"')
 
-    server_list = table["server_list"]
     count = table["server_count"] if version == "1.0" else table.get("server_count")
-    if count is not None and count.whole_number() != len(server_list):
-        raise count.error(f"is {count.whole_number()}, but server_list has {len(server_list)}")
-    size = sum(len(server["device"]) for server in server_list)
-    check_size(size)
-
+    server_list = _counted(table, "server_list", count)
+    check_size(sum(len(server["device"]) for server in server_list))
     servers = _by_id(server_list, "server_id")
+    for server in servers.values():
+        if not server["device"]:
+            raise server["device"].error("is empty")
+
     pod_list = table.get("super_pod_list")
     if pod_list and version == "1.0":
         raise pod_list.error('needs "version": "1.2"')
     pod_of = _pods_of_servers(pod_list, servers) if pod_list else dict.fromkeys(servers, "")
-    return Topology.from_labels([(pod_of[name], name) for name in _servers_of_ranks(servers, size)])
+    ranks = [(name, device) for name, server in servers.items() for device in server["device"]]
+    return Topology.from_labels([(pod_of[name], name) for name in _servers_of_ranks(ranks)])
+
+
+def _counted(parent: _Entry, key: str, count: _Entry | None) -> _Entry:
+    entries = parent[key]
+    if count is not None and count.whole_number() != len(entries):
+        raise count.error(f"is {count.whole_number()}, but {key} has {len(entries)}")
+    return entries
 
 
 def _by_id(entries: _Entry, key: str) -> dict[str, _Entry]:
@@ -144,21 +167,19 @@ def _by_id(entries: _Entry, key: str) -> dict[str, _Entry]:
     return found
 
 
-def _servers_of_ranks(servers: dict[str, _Entry], size: int) -> list[str]:
+def _servers_of_ranks(ranks: Sequence[tuple[str, _Entry]]) -> list[str]:
+    """Takes a server's name and an entry with a `rank_id` for each rank, in any order."""
     devices: dict[int, tuple[str, _Entry]] = {}
-    for name, server in servers.items():
-        if not server["device"]:
-            raise server["device"].error("is empty")
-        for device in server["device"]:
-            rank = device["rank_id"].whole_number()
-            if rank in devices:
-                raise device.error(f"repeats rank {rank} of {devices[rank][1].place}")
-            devices[rank] = name, device
-    if (highest := max(devices)) >= size:
+    for name, device in ranks:
+        rank = device["rank_id"].whole_number()
+        if rank in devices:
+            raise device.error(f"repeats rank {rank} of {devices[rank][1].place}")
+        devices[rank] = name, device
+    if (highest := max(devices)) >= (size := len(ranks)):
         missing = min(set(range(size)) - devices.keys())
         raise devices[highest][1].error(
             f"has rank {highest}, but rank {missing} is missing: "
-            f"the ranks of {size} devices run from 0 to {size - 1}"
+            f"{size} ranks run from 0 to {size - 1}"
         )
     return [devices[rank][0] for rank in range(size)]
 
