@@ -1,8 +1,10 @@
 """What every suite takes and gives."""
 
+import contextlib
 import random
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 import torch
 
@@ -16,6 +18,23 @@ class Settings:
     seed: int
     quick: bool  # Fewer and smaller cases, and no peers that must be compiled or installed.
     only: str = ""  # Groups whose name lacks this text are left out.
+    tiny: bool = False  # Sizes that show only whether the benchmark itself works.
+    device: str = "cuda"  # Of the gpu suite.
+    failures: list[str] = field(default_factory=list)
+
+    def size(self, count: int) -> int:
+        """How many elements or bytes to use, where a real run uses `count`."""
+        return min(count, 256) if self.tiny else count
+
+    @contextlib.contextmanager
+    def case(self, label: str) -> Iterator[None]:
+        """Reports an exception in its block as a failure, and lets the run go on."""
+        try:
+            yield
+        except Exception as error:
+            print(f"FAILED: {label}\n{traceback.format_exc()}", flush=True)
+            cause = str(error).strip().partition("\n")[0]
+            self.failures.append(f"{label}: {type(error).__name__}: {cause}")
 
     def wants(self, group: str) -> bool:
         return self.only in group
@@ -45,6 +64,17 @@ class Result:
     @property
     def speedup(self) -> float:
         return self.peers[self.best_peer] / self.seconds
+
+
+Group = Callable[[str, Settings, random.Random], Iterator[Result]]
+
+
+def run_groups(settings: Settings, groups: Mapping[str, Group]) -> Iterator[Result]:
+    """Runs the wanted groups, each with its name, the settings and its own random stream."""
+    for name, group in groups.items():
+        if settings.wants(name):
+            with settings.case(f"the rest of {name}"):
+                yield from group(name, settings, settings.random(name))
 
 
 def race(

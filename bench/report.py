@@ -39,7 +39,11 @@ def summary(results: Sequence[Result]) -> str:
 
 def draw_chart(results: Sequence[Result], title: str, path: Path) -> None:
     """Every case is a dot, so the worst is as visible as the best."""
-    from matplotlib.figure import Figure
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        print("The chart is left out: it needs matplotlib")
+        return
 
     groups = _by_group([result for result in results if result.rival])
     figure = Figure(figsize=(9, 1.3 + 0.27 * len(groups)), layout="constrained")

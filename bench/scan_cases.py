@@ -119,4 +119,5 @@ def backward_of(function: Callable[..., Any], *inputs: Tensor) -> Callable[[], t
     with torch._functorch.config.patch(donated_buffer=False):  # A compiled graph is run again.
         y = values_of(function(*leaves))
     grad = torch.ones_like(y)
-    return lambda: torch.autograd.grad(y, leaves, grad, retain_graph=True)
+    # A peer may not use every input: a recurrence of one step ignores its gate.
+    return lambda: torch.autograd.grad(y, leaves, grad, retain_graph=True, materialize_grads=True)

@@ -50,10 +50,12 @@ def run(settings: Settings) -> Iterator[Result]:
                     rng = settings.random(group)
                     for name in _draw_names(rng, interface, backward, settings.quick):
                         torch.set_num_threads(rng.choice([1, most_threads]))
-                        yield _draw(rng, group, interface, backward, name)
+                        job = _draw(rng, interface, backward, name, settings.tiny)
+                        with settings.case(f"{group}: {_label(job)}"):
+                            yield _measure(group, interface, backward, job)
     finally:
         torch.set_num_threads(most_threads)
-    if _C.instruction_set() == "avx512":
+    if _C.instruction_set() == "avx512" and not settings.tiny:
         yield from again_with("avx2", settings)
 
 
@@ -66,9 +68,10 @@ def again_with(capability: str, settings: Settings) -> Iterator[Result]:
             [sys.executable, "-m", "bench", "sweep", *options],
             env={**os.environ, "ATEN_CPU_CAPABILITY": capability},
             stdout=sys.stderr,  # Its progress.
-            check=True,
         )
-        for fields in json.loads(Path(folder, "results.json").read_bytes())["results"]:
+        record = json.loads(Path(folder, "results.json").read_bytes())
+        settings.failures.extend(f"{capability}, {failure}" for failure in record["failures"])
+        for fields in record["results"]:
             yield Result(**{**fields, "group": f"{fields['group']}, {capability}"})
 
 
@@ -86,23 +89,28 @@ def _draw_names(rng: random.Random, interface: str, backward: bool, quick: bool)
     return (rng.sample(names, len(names)) * count)[:count]
 
 
-def _draw(rng: random.Random, group: str, interface: str, backward: bool, name: str) -> Result:
-    is_small = interface not in COMPILING and rng.random() < 0.15
+def _draw(rng: random.Random, interface: str, backward: bool, name: str, tiny: bool) -> Job:
+    is_small = tiny or (interface not in COMPILING and rng.random() < 0.15)
     elements = round(SMALL ** rng.random() if is_small else SMALL * 2500 ** rng.random())
     # Inductor takes many seconds over the idioms for flags; bench/graphs.py times those.
-    job = draw_job(rng, name, elements, backward, plain=interface in (*COMPILING, "override"))
-    label = f"{name} {job.label}, {job.size} elements, {torch.get_num_threads()} threads"
+    return draw_job(rng, name, elements, backward, plain=interface in (*COMPILING, "override"))
 
+
+def _label(job: Job) -> str:
+    return f"{job.name} {job.label}, {job.size} elements, {torch.get_num_threads()} threads"
+
+
+def _measure(group: str, interface: str, backward: bool, job: Job) -> Result:
     bind = partial(_bind, interface, backward, job)
     peers = {peer: bind(idiom) for peer, idiom in _peers(interface, job).items()}
     if interface == "torch_ext" and job.axis and not (job.flags or backward):
-        peers |= numpy_peer(name, job.tensors[0], *job.axis)
+        peers |= numpy_peer(job.name, job.tensors[0], *job.axis)
     expected = _reference(job, backward)
     # Entering the override is not part of a call, so under it the two take longer turns.
     with torch_ext.override() if interface == "override" else contextlib.nullcontext():
         ours = bind(_ours(interface, job))
-        _compare(name, ours(), expected, backward)
-        result = race(group, label, ours, {} if interface == "override" else peers)
+        _compare(job.name, ours(), expected, backward)
+        result = race(group, _label(job), ours, {} if interface == "override" else peers)
     if interface == "override":
         result = dataclasses.replace(result, peers=time_interleaved(peers))
     if job.size >= SMALL:
