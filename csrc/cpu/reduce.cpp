@@ -26,9 +26,9 @@ void launch(const ReducePlan& plan, c10::Device) {
     }
     const ReduceOperand target{static_cast<char*>(plan.output) + first * bytes, false};
     const int64_t count = std::min(share, plan.count - first);
-    const Merge merge{&plan.reduction, target, sources.data(), plan.ranks, count, false};
+    const ReduceTask task{&plan.reduction, target, sources.data(), plan.ranks, count, false};
     const KeepingSubnormals exact;
-    TORCH_EXT_FOR_CURRENT_ISA(run_batch)(&merge, nullptr, 0);
+    TORCH_EXT_FOR_CURRENT_ISA(run_batch)(&task, nullptr, 0);
   });
 }
 

@@ -16,7 +16,7 @@ struct ReduceOperand {
 
 // Combines the sources in the fixed tree, and finishes the result unless the target is partial.
 // The target may be one of the sources. `stream` writes it past the caches.
-struct Merge {
+struct ReduceTask {
   const reduce::Reduction* reduction;
   ReduceOperand target;
   const ReduceOperand* sources;
@@ -24,18 +24,18 @@ struct Merge {
   bool stream;
 };
 
-struct Move {
+struct CopyTask {
   char* target;
   const char* source;
   size_t bytes;
   bool stream;
-  size_t done = 0;
+  size_t done = 0;  // The kernel's progress, in bytes.
 };
 
-// Runs a merge, unless it is null, and some moves side by side, so that the stores of one overlap
-// the loads of another. A move may read the merge's target from its start. Otherwise, none of them
-// may touch what another writes.
-using BatchKernel = void(const Merge* merge, Move* moves, int move_count);
+// Interleaves a reduction, unless it is null, with some copies, so that the stores of one overlap
+// the loads of another. A copy's source may be the reduction's target, from its start. Otherwise,
+// none of them may touch what another writes.
+using BatchKernel = void(const ReduceTask* task, CopyTask* copies, int copy_count);
 
 // Strides are in elements.
 struct StridedRows {

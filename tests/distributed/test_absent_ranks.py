@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from ranks import on_ranks, run_layout
 
-from torch_ext.distributed.runtime.backend import settle_at_exit
+from torch_ext.distributed.runtime.backend import drain_at_exit
 
 
 @pytest.mark.parametrize("layout", [2, 4, "1x2x1", "1x2x2", "1x4x1"])
@@ -86,7 +86,7 @@ def test_a_program_that_ends_normally_finishes_its_pending_collectives():
         if dist.get_rank() == 0:
             dist.broadcast(x, 0, async_op=True)
             vars(sys).pop("last_value", None)  # Pytest keeps an earlier failure there.
-            settle_at_exit()
+            drain_at_exit()
             os._exit(0)
         time.sleep(2.5)
         dist.broadcast(x, 0)

@@ -30,9 +30,10 @@ GROUPS = [("aa", None), ("aaaaa", "halving"), ("aabb", None), ("abacb", "halving
 
 
 def compile_soak(folder, compiler):
-    """The core and protocol_soak.cpp as one unit, which compiles in a third of the time."""
+    """All of csrc/comm but c10d/, and soak/, as one unit: that compiles three times as fast."""
     program = folder / "protocol_soak"
-    sources = [*sorted(CSRC.glob("comm/core/*.cpp")), Path(__file__).with_name("protocol_soak.cpp")]
+    sources = [path for path in sorted(CSRC.glob("comm/*/*.cpp")) if path.parent.name != "c10d"]
+    sources += sorted(Path(__file__).with_name("soak").glob("*.cpp"))
     unit = "".join(f'#include "{source}"\n' for source in sources)
     command = [*compiler, "-std=c++20", "-pthread", f"-I{CSRC}", "-xc++", "-", "-o", program]
     subprocess.run(command, input=unit.encode(), check=True)

@@ -219,10 +219,10 @@ size_t bytes_to_next_line(const char* address) {
   return -reinterpret_cast<uintptr_t>(address) % kLineBytes;
 }
 
-void copy_plainly(Move& move, size_t end) {
-  if (end <= move.done) return;
-  std::memcpy(move.target + move.done, move.source + move.done, end - move.done);
-  move.done = end;
+void copy_plainly(CopyTask& copy, size_t end) {
+  if (end <= copy.done) return;
+  std::memcpy(copy.target + copy.done, copy.source + copy.done, end - copy.done);
+  copy.done = end;
 }
 
 // To an aligned target. Streaming stores are ordered only by end_streaming. All loads come first:
@@ -247,26 +247,26 @@ TORCH_EXT_INLINE void copy_lines(char* target, const char* source) {
 
 // Copies up to the target's first line, and then as many steps of kBytes as fit before `end`.
 template <size_t kBytes>
-TORCH_EXT_INLINE void advance(Move& move, size_t end) {
-  if (end > move.bytes) end = move.bytes;
-  if (end < move.done + kBytes) return;
-  if (move.done == 0) copy_plainly(move, bytes_to_next_line(move.target));
-  const auto [target, source, bytes, stream, start] = move;
+TORCH_EXT_INLINE void advance(CopyTask& copy, size_t end) {
+  if (end > copy.bytes) end = copy.bytes;
+  if (end < copy.done + kBytes) return;
+  if (copy.done == 0) copy_plainly(copy, bytes_to_next_line(copy.target));
+  const auto [target, source, bytes, stream, start] = copy;
   size_t done = start;
   for (; done + kBytes <= end; done += kBytes) {
     stream ? copy_lines<kBytes, true>(target + done, source + done)
            : copy_lines<kBytes, false>(target + done, source + done);
   }
-  move.done = done;
+  copy.done = done;
 }
 
-void advance_all(Move* moves, int count, size_t end) {
-  for (int i = 0; i < count; ++i) advance<kStrideBytes>(moves[i], end);
+void advance_all(CopyTask* copies, int count, size_t end) {
+  for (int i = 0; i < count; ++i) advance<kStrideBytes>(copies[i], end);
 }
 
-void finish(Move move) {
-  if (move.stream) advance<kLineBytes>(move, move.bytes);
-  copy_plainly(move, move.bytes);
+void finish(CopyTask copy) {
+  if (copy.stream) advance<kLineBytes>(copy, copy.bytes);
+  copy_plainly(copy, copy.bytes);
 }
 
 void end_streaming() {
@@ -275,11 +275,11 @@ void end_streaming() {
 #endif
 }
 
-// The moves follow the merge tile by tile, and never get ahead of it.
-void run_merge(const Merge& merge, Move* moves, int move_count) {
-  const auto [reduction, target, sources, source_count, count, stream] = merge;
+// The copies follow the task tile by tile, and never get ahead of it.
+void run_reduction(const ReduceTask& task, CopyTask* copies, int copy_count) {
+  const auto [reduction, target, sources, source_count, count, stream] = task;
   const Tree tree(*reduction);
-  if (source_count <= 2 && !stream && move_count == 0) {
+  if (source_count <= 2 && !stream && copy_count == 0) {
     return tree.node(target, sources, source_count, 0, count);
   }
   alignas(64) char tile[kTileBytes];
@@ -291,26 +291,26 @@ void run_merge(const Merge& merge, Move* moves, int move_count) {
     const ReduceOperand part = tree.advance(target, first);
     tree.node({stream ? tile : part.data, part.partial}, sources, source_count, first, length);
     if (stream) finish({part.data, tile, static_cast<size_t>(tree.bytes(part, length)), true});
-    advance_all(moves, move_count, tree.bytes(target, first + length));
+    advance_all(copies, copy_count, tree.bytes(target, first + length));
   }
 }
 
 }  // namespace
 
-void run_batch(const Merge* merge, Move* moves, int move_count) {
-  bool streams = merge && merge->stream;
+void run_batch(const ReduceTask* task, CopyTask* copies, int copy_count) {
+  bool streams = task && task->stream;
   size_t longest = 0;
-  for (int i = 0; i < move_count; ++i) {
-    streams |= moves[i].stream;
-    if (moves[i].bytes > longest) longest = moves[i].bytes;
+  for (int i = 0; i < copy_count; ++i) {
+    streams |= copies[i].stream;
+    if (copies[i].bytes > longest) longest = copies[i].bytes;
   }
-  if (merge) {
-    run_merge(*merge, moves, move_count);
+  if (task) {
+    run_reduction(*task, copies, copy_count);
   } else if (streams) {
     // Within the caches, nothing beats the C library.
-    for (size_t end = 0; end < longest;) advance_all(moves, move_count, end += kStrideBytes);
+    for (size_t end = 0; end < longest;) advance_all(copies, copy_count, end += kStrideBytes);
   }
-  for (int i = 0; i < move_count; ++i) finish(moves[i]);
+  for (int i = 0; i < copy_count; ++i) finish(copies[i]);
   if (streams) end_streaming();
 }
 

@@ -26,9 +26,9 @@ _neighbours: dict[int, Process] = {}
 
 
 @atexit.register
-def settle_at_exit() -> None:
+def drain_at_exit() -> None:
     # The interpreter sets last_value when an exception ends the program.
-    _C.comm.settle_all(hasattr(sys, "last_value"))
+    _C.comm.drain_all(hasattr(sys, "last_value"))
 
 
 def create_backend(options: Any) -> Any:

@@ -1,0 +1,83 @@
+// A header describes one rank's call of a collective. The ranks compare their headers before any
+// of them writes an output, so that mismatched calls raise an error and corrupt nothing.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "comm/schedule/members.h"
+
+namespace torch_ext::comm {
+
+// The collective as the user called it. Several kinds may share one Collective's schedules.
+enum class Kind : uint8_t {
+  ReduceScatter,
+  AllGather,
+  AllReduce,
+  Reduce,
+  Broadcast,
+  Barrier,
+  Gather,
+  Scatter,
+  AllToAll,
+  SparseAllReduce,
+  Refused,  // Stands in for a call whose arguments were invalid on this rank.
+};
+
+const char* name_of(Kind kind);
+
+constexpr int64_t kNotShared = -1;
+
+struct Header {
+  Kind kind = Kind::Barrier;
+  uint8_t op = 0;     // A c10d::ReduceOp::RedOpType.
+  uint8_t dtype = 0;  // A c10::ScalarType.
+  int32_t root = 0;
+  int32_t parts = 1;       // How many collectives are coalesced in this call.
+  uint32_t all_parts = 0;  // A hash of all their headers, so that the first reveals any mismatch.
+  int64_t count = 0;       // Elements, over all blocks.
+  uint64_t split = 0;      // A hash of the blocks' lengths.
+  double factor = 1;       // PREMUL_SUM's.
+  int64_t heap_offset = kNotShared;  // The input's offset in the SharedHeap. Not compared.
+};
+
+// Spells a header's op and dtype for error messages, which takes torch's headers.
+struct CodeNames {
+  std::string (*op)(uint8_t);
+  std::string (*dtype)(uint8_t);
+};
+
+// Adds a value to a running hash.
+constexpr uint64_t mix(uint64_t digest, uint64_t value) {
+  digest = (digest ^ value) * 0x9e3779b97f4a7c15;
+  return (digest ^ (digest >> 29)) + 1;
+}
+
+uint64_t digest_of(const Header& header);
+
+// The result of comparing some ranks' headers. Summaries may be merged in any order, and the same
+// one more than once, with the same result.
+struct Summary {
+  struct RankHeader {
+    int64_t rank = -1;
+    Header header;
+  };
+
+  Summary() = default;
+  Summary(int rank, const Header& header)
+      : lowest{rank, header}, all_shared(header.heap_offset != kNotShared) {}
+
+  void merge(const Summary& other);
+  bool all_match() const { return mismatch.rank < 0; }
+
+  // Whether the two headers differ only in `all_parts`.
+  bool mismatch_is_in_later_part() const;
+
+  std::string describe_mismatch(const Members& members, const CodeNames& names) const;
+
+  RankHeader lowest;           // The lowest rank.
+  RankHeader mismatch;         // The lowest rank whose header differs from that one, if any.
+  int64_t all_shared = false;  // Whether every rank's input is in the SharedHeap.
+};
+
+}  // namespace torch_ext::comm

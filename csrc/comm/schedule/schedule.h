@@ -1,0 +1,76 @@
+// torch_ext/distributed/schedule.py, as the executor holds it. That file defines the meaning.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "comm/schedule/members.h"
+
+namespace torch_ext::comm {
+
+constexpr int64_t kStagingBytes = 15 << 20;
+// A rank's staging memory starts with two areas of this size, which small collectives alternate
+// between. The size puts the main area at an offset of half a page, to avoid 4K aliasing: large
+// tensors start just past a page boundary, and a copy runs at half speed when its target is just
+// ahead of its source within their pages.
+constexpr int64_t kShortStagingBytes = 9 << 10;
+constexpr int kSignalTags = 64;
+constexpr int kTransferTags = 256;
+
+enum class Collective : uint8_t { ReduceScatter, AllGather, AllReduce };
+enum class Buffer : uint8_t { Input, Output, Stage, Partial };
+enum class Action : uint8_t { Copy, Reduce, Signal, Wait, Send, Receive, Finish };
+
+struct Place {
+  Buffer buffer = Buffer::Input;
+  int slot = 0;
+  int rank = 0;
+
+  bool staged() const { return buffer >= Buffer::Stage; }
+};
+
+// The fields that an action does not have are left empty.
+struct Step {
+  Action action;
+  int lag = 0, tag = 0, back = 0;
+  std::vector<int> blocks, peers;
+  Place target;
+  std::vector<Place> sources;
+};
+
+struct Schedule {
+  Collective collective;
+  std::vector<Step> steps;
+  int64_t stage_slots, partial_slots, depth, chunk_bytes;
+  bool shared;
+
+  int64_t chunk_length(int64_t longest_block, int element_bytes, int partial_bytes) const;
+
+  // The staging memory that it needs per rank, for any dtype and message size.
+  int64_t staging_bytes() const;
+
+  // Throws std::invalid_argument if a step could reach outside its buffers. Whether the schedule
+  // computes the right thing is for the verifier to say.
+  void check_bounds(const Members& members) const;
+};
+
+// A group's schedules, by collective, by whether the inputs are shared, and by message size.
+class ScheduleTable {
+ public:
+  // In ascending order of `from_bytes`, which starts at zero.
+  void add(bool shared, int64_t from_bytes, Schedule schedule);
+
+  const Schedule& choose(Collective collective, bool shared, int64_t bytes) const;
+  int64_t staging_bytes() const;
+  void check_bounds(const Members& members) const;
+
+ private:
+  struct Choice {
+    int64_t from_bytes;
+    Schedule schedule;
+  };
+  std::array<std::vector<Choice>, 6> choices_;
+};
+
+}  // namespace torch_ext::comm
