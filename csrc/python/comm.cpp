@@ -85,7 +85,7 @@ BackendPointer create_backend(int rank, Hosts hosts, std::vector<int> global_ran
   return make_backend(
       {std::move(members), std::move(schedules), std::move(memory), heap_file,
        gloo_network(std::move(gloo)), ring ? gloo_network(std::move(*ring)) : nullptr,
-       TORCH_EXT_FOR_CURRENT_ISA(run_batch), kCodeNames, &interrupted},
+       /*kernel=*/nullptr, kCodeNames, &interrupted},
       timeout);
 }
 

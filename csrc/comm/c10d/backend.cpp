@@ -281,6 +281,7 @@ class SharedMemoryBackend : public Backend {
 }  // namespace
 
 c10::intrusive_ptr<Backend> make_backend(Communicator::Config config, Timeout timeout) {
+  config.kernel = TORCH_EXT_FOR_CURRENT_ISA(run_batch);
   const int rank = config.members.rank(), size = config.members.size();
   return c10::make_intrusive<SharedMemoryBackend>(rank, size, std::move(config), timeout);
 }
