@@ -1,10 +1,16 @@
 """The instruction sets that CPU kernels are compiled for."""
 
+import re
+from pathlib import Path
+
 import torch
 
+from torch_ext_build import BuildError
 from torch_ext_build.sources import CSRC
 
 KERNELS = CSRC / "cpu" / "kernels"
+SCANNER = KERNELS / "scan" / "scanner.cpp"
+SCAN_TABLE = CSRC / "math" / "scan" / "kind.h"
 
 KERNEL_FLAGS = [
     *("-O3", "-fno-math-errno", "-Wno-psabi"),
@@ -39,6 +45,27 @@ def instruction_sets(machine: str) -> dict[str, list[str]]:
     if machine == "x86_64":
         return {"baseline": [], "avx2": _AVX2, "avx512": _AVX512}
     return {"baseline": []}
+
+
+def variants(source: Path) -> dict[str, list[str]]:
+    """The objects that a kernel source is compiled into: the suffix and the macros of each."""
+    if source != SCANNER:
+        return {"": []}
+    headers = {
+        name: header.relative_to(CSRC)
+        for header in SCAN_TABLE.parent.glob("*.h")
+        for name in re.findall(r"^struct (\w+)", header.read_text(encoding="utf-8"), re.MULTILINE)
+    }
+    rows = SCAN_TABLE.read_text(encoding="utf-8").partition("#define")[2].partition("\n\n")[0]
+    objects = {}
+    for name, value in re.findall(r"(\w+)<([\w<>]+)>", rows):
+        if name not in headers:
+            raise BuildError(f"{SCAN_TABLE} lists {name}, which no header beside it defines")
+        objects[f".{name}.{value.partition('<')[0]}"] = [
+            f"-DTORCH_EXT_OPERATOR={name}<{value}>",
+            f'-DTORCH_EXT_OPERATOR_HEADER="{headers[name]}"',
+        ]
+    return objects
 
 
 def can_run(name: str) -> bool:

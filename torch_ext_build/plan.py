@@ -74,7 +74,8 @@ class Plan:
             if self.sanitizers and cpu.can_run(name):
                 flags += [*self._sanitize, *cpu.SANITIZED_KERNEL_FLAGS]
             for source in sources.find(cpu.KERNELS, ".cpp", self.families):
-                yield self._host_step(source, f"{source}.{name}.o", flags)
+                for suffix, macros in cpu.variants(source).items():
+                    yield self._host_step(source, f"{source}{suffix}.{name}.o", [*flags, *macros])
 
     def gpu_steps(self) -> Iterator[Step]:
         if (gpu := self.gpu) is None:

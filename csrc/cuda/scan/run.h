@@ -157,11 +157,10 @@ class Run {
     const int64_t origin =
         is_reverse() ? arguments_.segments.length - 1 - steps_before() : steps_before();
     const auto take = [&](int step, const Inputs& inputs, bool exclusive) {
-      const State term =
-          arguments_.op.template lift<false>(inputs, origin + (is_reverse() ? -step : step));
+      const State term = arguments_.op.lift(inputs, origin + (is_reverse() ? -step : step));
       // The identity is not one for every value: an infinite gate times its zero is NaN.
       const bool is_first = !kWrites && !DTypes::kFixed && step == 0 && !(starts_ & 1);
-      const State after = Op::settle(is_first ? term : Op::combine(state, term));
+      const State after = Op::normalize(is_first ? term : Op::combine(state, term));
       if constexpr (kWrites) {
         const State shown = exclusive ? state : after;
         write_element(output.next(), dtype(ScanPlan::kOutput),

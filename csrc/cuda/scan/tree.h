@@ -23,7 +23,7 @@ struct Node {
 
   friend TORCH_EXT_DEVICE Node join(const Node& first, const Node& then) {
     if (then.restarts) return then;
-    return {Op::settle(Op::combine(first.state, then.state)), first.restarts};
+    return {Op::normalize(Op::combine(first.state, then.state)), first.restarts};
   }
 };
 

@@ -10,13 +10,20 @@ template <typename Value>
 struct Extremum : ScanOperator<Value> {
   using typename Extremum::ScanOperator::Inputs;
   using typename Extremum::ScanOperator::Position;
-  static constexpr int kCost = 2;
-  static constexpr bool kIsExact = true, kCommutes = false;
+  static constexpr bool kIsExact = true;
   static constexpr bool kWritesPositions = true;
 
   // Bits to invert on the way in and out. The sign of a float, or all of an integer, turns the
   // maximum into the minimum; the top bit orders uint64.
   uint64_t inverted;
+
+  void configure(const ScanFunction& function) {
+    constexpr uint64_t kTopBit = uint64_t{1} << 63;
+    inverted = function.kind != ScanKind::Minimum ? 0
+               : Extremum::kIsInteger             ? ~uint64_t{0}
+                                                  : kTopBit;
+    if (function.dtype == DType::UInt64) inverted ^= kTopBit;
+  }
 
   struct State {
     Value best;
@@ -24,17 +31,15 @@ struct Extremum : ScanOperator<Value> {
   };
 
   static TORCH_EXT_INLINE State identity() {
-    if constexpr (std::is_integral_v<typename Lanes<Value>::Scalar>) {
+    if constexpr (Extremum::kIsInteger) {
       return {splat<Value>(INT64_MIN), splat<Position>(0)};
     } else {
       return {splat<Value>(-kInfinity), splat<Position>(0)};
     }
   }
-  template <bool kPlain>
   TORCH_EXT_INLINE State lift(const Inputs& x, Position position) const {
     return {bit_cast<Value>(bits_of(x[0]) ^ inverted), position};
   }
-  static TORCH_EXT_INLINE auto absorbs(State first, State then) { return then.best < first.best; }
   static TORCH_EXT_INLINE State combine(State first, State then) {
     const auto later = (then.best >= first.best) | (then.best != then.best);
     return {select(later, then.best, first.best), select(later, then.position, first.position)};
@@ -50,7 +55,6 @@ template <typename Value>
 struct RecordSum : ScanOperator<Value, 2> {
   using typename RecordSum::ScanOperator::Inputs;
   using typename RecordSum::ScanOperator::Position;
-  static constexpr int kCost = 4;
 
   // Of the last run. Indices are monotonic, so two states with the same one are the same run.
   struct State {
@@ -60,7 +64,6 @@ struct RecordSum : ScanOperator<Value, 2> {
   static TORCH_EXT_INLINE State identity() {
     return {splat<Value>(0), splat<Value>(-1), splat<Value>(0)};
   }
-  template <bool kPlain>
   static TORCH_EXT_INLINE State lift(const Inputs& in, Position position) {
     return {in[0], in[1], bit_cast<Value>(bits_of(position) | bits_of(0x1p52)) - 0x1p52};
   }

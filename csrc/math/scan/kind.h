@@ -1,21 +1,29 @@
-// Names a scan operator at run time, for code that does not need its mathematics.
+// The table of scans, and their names at run time.
 #pragma once
 
 #include "math/dtype.h"
 
+// A row gives a kind of scan, and then the operators in this folder that compute it. The first one
+// that accepts the result's dtype is used. Each is named with the type that it accumulates in:
+// Real, Complex<Real>, Signed or Unsigned. The build reads these names too, and compiles the CPU's
+// loops for each into an object file of its own.
+#define TORCH_EXT_SCANS(ROW)                                                    \
+  ROW(Sum, Sum<Unsigned>, DoubleSum<Real>, DoubleSum<Complex<Real>>, Sum<Real>, \
+      Sum<Complex<Real>>)                                                       \
+  ROW(CheckedSum, CheckedSum<Signed>)                                           \
+  ROW(Product, IntegerProduct<Unsigned>, Product<Real>, Product<Complex<Real>>) \
+  ROW(Maximum, Extremum<Signed>, Extremum<Real>)                                \
+  ROW(Minimum, Extremum<Signed>, Extremum<Real>)                                \
+  ROW(RecordSum, RecordSum<Real>)                                               \
+  ROW(LogSum, LogSum<Real>, LogSum<Complex<Real>>)                              \
+  ROW(SoftmaxSum, SoftmaxSum<Real>, SoftmaxSum<Complex<Real>>)                  \
+  ROW(Recurrence, Recurrence<Real>, Recurrence<Complex<Real>>)
+
 namespace torch_ext {
 
-enum class ScanKind : uint8_t {
-  Sum,
-  CheckedSum,
-  Product,
-  Maximum,
-  Minimum,
-  RecordSum,
-  LogSum,
-  SoftmaxSum,
-  Recurrence,
-};
+#define TORCH_EXT_KIND(kind, ...) kind,
+enum class ScanKind : uint8_t { TORCH_EXT_SCANS(TORCH_EXT_KIND) };
+#undef TORCH_EXT_KIND
 
 struct ScanFunction {
   ScanKind kind;

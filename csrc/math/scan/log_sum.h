@@ -17,22 +17,19 @@ struct Exponentials {
 
   static TORCH_EXT_INLINE Exponentials none() { return {constant<Value>(0), splat<V>(-kInfinity)}; }
 
-  static TORCH_EXT_INLINE auto is_on_level_zero(Value x) {
-    return magnitude(real_part(x)) < kStep / 2;
+  // e^x, for a real part between -kStep and kStep.
+  static TORCH_EXT_INLINE Value exp(Value x, V real) {
+    const Scaled<V> term = scaled_exp(real);
+    return with_phase_of(x, term.mantissa * power_of_two(term.exponent));
   }
 
   // e^x.
-  template <bool kLevelZero>
   static TORCH_EXT_INLINE Exponentials of(Value x) {
-    V level = splat<V>(0), rest = real_part(x);
-    if constexpr (!kLevelZero) {
-      // From 2^59 on, infinities included, the logarithm of a sum is lost in rounding.
-      const auto huge = magnitude(rest) >= 0x1p59;
-      level = select(huge, rest, (rest + 0x1.8p52 * kStep) - 0x1.8p52 * kStep);
-      rest = select(huge, splat<V>(0), rest - level);
-    }
-    const Scaled<V> term = scaled_exp(rest);
-    return {with_phase_of(x, term.mantissa * power_of_two(term.exponent)), level};
+    const V real = real_part(x);
+    // From 2^59 on, infinities included, the logarithm of a sum is lost in rounding.
+    const auto huge = magnitude(real) >= 0x1p59;
+    const V level = select(huge, real, (real + 0x1.8p52 * kStep) - 0x1.8p52 * kStep);
+    return {exp(x, select(huge, splat<V>(0), real - level)), level};
   }
 
   friend TORCH_EXT_INLINE Exponentials operator+(Exponentials a, Exponentials b) {
@@ -51,16 +48,10 @@ struct Exponentials {
 // The part that the two operators below share.
 template <typename Value, int kInputs>
 struct ExponentialSum : ScanOperator<Value, kInputs> {
-  static constexpr int kCost = 12;
-  static constexpr bool kHasPlainCase = true;
-  static constexpr bool kIdentityIsPlain = false;
-
   using State = Exponentials<Value>;
 
   static TORCH_EXT_INLINE State identity() { return State::none(); }
   static TORCH_EXT_INLINE State combine(State first, State then) { return first + then; }
-  static TORCH_EXT_INLINE Value compress(State state) { return state.sum; }
-  static TORCH_EXT_INLINE State expand(Value sum) { return {sum, splat<LaneOf<Value>>(0)}; }
 };
 
 template <typename Value>
@@ -69,11 +60,7 @@ struct LogSum : ExponentialSum<Value, 1> {
   using typename LogSum::ScanOperator::Position;
   using State = Exponentials<Value>;
 
-  static TORCH_EXT_INLINE auto is_plain(const Inputs& x) { return State::is_on_level_zero(x[0]); }
-  template <bool kPlain>
-  static TORCH_EXT_INLINE State lift(const Inputs& x, Position) {
-    return State::template of<kPlain>(x[0]);
-  }
+  static TORCH_EXT_INLINE State lift(const Inputs& x, Position) { return State::of(x[0]); }
   static TORCH_EXT_INLINE Value project(State state, const Inputs&) {
     return log_plus(state.sum, state.level);
   }
@@ -88,11 +75,8 @@ struct SoftmaxSum : ExponentialSum<Value, 3> {
   using V = LaneOf<Value>;
   using State = Exponentials<Value>;
 
-  static TORCH_EXT_INLINE auto is_plain(const Inputs& in) { return State::is_on_level_zero(in[1]); }
-  template <bool kPlain>
   static TORCH_EXT_INLINE State lift(const Inputs& in, Position) {
-    const State weight = State::template of<kPlain>(-in[1]);
-    if constexpr (kPlain) return {weight.sum * in[0], weight.level};
+    const State weight = State::of(-in[1]);
     const auto absent = magnitude(weight.level) == kInfinity;
     return {select(absent, State::none().sum, weight.sum * in[0]),
             select(absent, State::none().level, weight.level)};

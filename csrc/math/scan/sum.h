@@ -15,10 +15,7 @@ struct Sum : ScanOperator<Value> {
   };
 
   static TORCH_EXT_INLINE State identity() { return {constant<Value>(0)}; }
-  template <bool kPlain>
-  static TORCH_EXT_INLINE State lift(const Inputs& x, Position) {
-    return {x[0]};
-  }
+  static TORCH_EXT_INLINE State lift(const Inputs& x, Position) { return {x[0]}; }
   static TORCH_EXT_INLINE State combine(State first, State then) {
     return {first.total + then.total};
   }
@@ -32,17 +29,19 @@ struct DoubleSum : ScanOperator<Value> {
   using typename DoubleSum::ScanOperator::Inputs;
   using typename DoubleSum::ScanOperator::Position;
   using V = LaneOf<Value>;
-  static constexpr bool kHasPlainCase = true;
-  static constexpr bool kHasPlainPrefix = true;
+  static constexpr double kHuge = 0x1p960;
+
+  static constexpr bool accepts(DType result) {
+    return result == (kIsReal<Value> ? DType::Float64 : DType::Complex128);
+  }
 
   struct State {
     Value ordinary, huge;
   };
 
   static TORCH_EXT_INLINE State identity() { return {constant<Value>(0), constant<Value>(0)}; }
-  template <bool kPlain>
   static TORCH_EXT_INLINE State lift(const Inputs& x, Position) {
-    return kPlain ? expand(x[0]) : State{ordinary_part(x[0]), huge_part(x[0])};
+    return {ordinary_part(x[0]), huge_part(x[0])};
   }
   static TORCH_EXT_INLINE State combine(State first, State then) {
     return {first.ordinary + then.ordinary, first.huge + then.huge};
@@ -51,22 +50,14 @@ struct DoubleSum : ScanOperator<Value> {
     return state.ordinary + times_real(state.huge, splat<V>(0x1p64));
   }
   // Once the two parts have cancelled they become one again, so that later terms still count.
-  static TORCH_EXT_INLINE State settle(State state) {
-    if (Lanes<V>::all(is_plain_prefix(state))) return state;
+  static TORCH_EXT_INLINE State normalize(State state) {
+    if (Lanes<V>::all(magnitude(state.huge) == 0.0)) return state;
     const Value total = project(state, {});
     const auto merges = magnitude(total) < kHuge;
     return {select(merges, total, state.ordinary), select(merges, constant<Value>(0), state.huge)};
   }
 
-  static TORCH_EXT_INLINE auto is_plain(const Inputs& x) { return magnitude(x[0]) < kHuge; }
-  static TORCH_EXT_INLINE auto is_plain_prefix(State state) { return magnitude(state.huge) == 0.0; }
-  static TORCH_EXT_INLINE Value compress(State state) { return state.ordinary; }
-  // The compiler may drop x + -0, but not x + 0.
-  static TORCH_EXT_INLINE State expand(Value total) { return {total, -constant<Value>(0)}; }
-
  private:
-  static constexpr double kHuge = 0x1p960;
-
   static TORCH_EXT_INLINE V ordinary_part(V x) {
     return select(magnitude(x) < kHuge, x, splat<V>(-0.0));
   }
@@ -87,9 +78,11 @@ struct CheckedSum : Sum<Value> {
   using typename Sum<Value>::Inputs;
   using typename Sum<Value>::State;
 
-  static constexpr int kCost = 2;
-
   int64_t limit;
+
+  void configure(const ScanFunction& function) {
+    limit = function.dtype == DType::Int32 ? INT32_MAX : INT64_MAX;
+  }
 
   static TORCH_EXT_INLINE State combine(State first, State then) {
     // A total that has gone negative stays so.

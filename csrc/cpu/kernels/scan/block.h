@@ -81,7 +81,9 @@ class BlockScanner {
   ~BlockScanner() = default;
 };
 
-// Calls run(plan, scanner) with the scanner of the plan's operator.
-void with_scanner(const ScanPlan& plan, void (*run)(const ScanPlan&, const BlockScanner&));
+// Defined in scanner.cpp. It passes the operator's scanner on to the function below, in driver.cpp.
+template <typename Op>
+void scan_with(const Op& op, const ScanPlan& plan);
+void scan_blocks(const ScanPlan& plan, const BlockScanner& scanner);
 
 }  // namespace torch_ext::cpu::TORCH_EXT_ISA

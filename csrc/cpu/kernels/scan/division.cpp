@@ -3,29 +3,11 @@
 #include <algorithm>
 
 #include "cpu/kernels/scan/pieces.h"
+#include "cpu/kernels/scan/tuning.h"
 #include "cpu/parallel.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 namespace {
-
-constexpr int64_t kBlockBytes = 32768;       // Of one operand. Staged, it stays in cache.
-constexpr int64_t kTiledElements = 2048;     // Their states stay in cache between the passes.
-constexpr int64_t kChainedElements = 16384;  // Outweighs a hand-over between cores.
-constexpr int64_t kThreadElements = 16384;   // Outweighs waking a thread.
-constexpr int64_t kNearRows = 512;           // In bytes.
-constexpr int64_t kLargestLayer = 1024;      // In elements.
-constexpr int64_t kSmallestStrip = 128;      // In elements. Below it, set-up costs the most.
-
-// In lines or steps.
-constexpr int64_t kLongLine = 128;
-constexpr int64_t kWidestStrip = 8192;
-constexpr int64_t kTransposedStrip = 64;
-constexpr int64_t kTransposedLength = 64;
-
-// Threads that share rows keep taking each other's cache lines, at the edges and by prefetching.
-// It takes this many bytes of each row, for a sum, to outweigh that.
-constexpr int64_t kNarrowestShare = 8192;
-constexpr int kMostParts = 4;  // Further threads on a strip would spend their time catching up.
 
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 int64_t round_up(int64_t a, int64_t power_of_two) { return (a + power_of_two - 1) & -power_of_two; }
@@ -85,7 +67,7 @@ void Division::shape_along(const ScanPlan& plan, const BlockScanner& scanner) {
   const int64_t vectors = plan.lines.count() / lines.size * divide_up(lines.size, lanes);
   const int64_t as_lines = divide_up(vectors, threads) * plan.length;
   const int64_t as_tiles =
-      plan.lines.count() * (plan.length / lanes + 3 * kTile) * 5 / (4 * threads);
+      plan.lines.count() * (plan.length / lanes + kTilesSetUp) * kTilesPercent / (100 * threads);
   if (scanner.takes_steps && threads <= 2 * plan.lines.count() &&
       (as_tiles < as_lines || plan.length >= kLongLine * plan.segments)) {
     lanes_are = LanesAre::Steps;
@@ -119,16 +101,16 @@ void Division::shape_across(const ScanPlan& plan, const BlockScanner& scanner) {
   const int64_t rows = transposes ? std::min(plan.length, kTransposedLength) : kStride;
   const int64_t widest = transposes ? std::max(kTransposedStrip, capacity / rows) : kWidestStrip;
   int64_t count = divide_up(lines.size, widest);
-  if (plan.lines.count() < 4 * threads * lines.size) {
+  if (plan.lines.count() < kStripsPerThread * threads * lines.size) {
     const int64_t bytes = lines.size * size_of(scanned[0]) * scanner.cost;
     const int64_t shares = std::clamp<int64_t>(bytes / kNarrowestShare, 1, threads);
     count = divide_up(count, shares) * shares;
   }
-  strip_lines = std::min(round_up(divide_up(lines.size, count), 16), lines.size);
+  strip_lines = std::min(round_up(divide_up(lines.size, count), kStripAlignment), lines.size);
   block_length = round_up(std::max(rows, capacity / strip_lines), kStride);
   // Rows that are about a large power of two apart share a cache set, of eight ways for input and
   // output.
-  const bool share_sets = (row_bytes + 32) % 2048 < 64;
+  const bool share_sets = (row_bytes + 32) % kCacheSetPeriod < 64;
   depth = row_bytes <= kNearRows || transposes ? kTile
           : share_sets                         ? std::max(scanner.lanes, 4)
                                                : kStride;
@@ -172,7 +154,7 @@ void Division::share_out(const ScanPlan& plan, const BlockScanner& scanner) {
     parts = per_strip;
   } else if (!lanes_are_tiles()) {
     parts = std::clamp(per_strip, 1, kMostParts);
-  } else if (count < 4 * threads && count % threads != 0) {
+  } else if (count < kStripsPerThread * threads && count % threads != 0) {
     const int64_t length = round_up(kChainedElements / scanner.cost, kTile);
     chained = plan.length >= 2 * length;
     if (chained) {

@@ -6,6 +6,7 @@
 
 #include "cpu/kernels/scan/worker.h"
 #include "cpu/parallel.h"
+#include "math/scan/table.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 namespace {
@@ -15,11 +16,11 @@ namespace {
 // half as long as writing them would, so later parts of a long segment are shorter.
 double start_of_part(int part, const Division& division) {
   const int parts = division.parts;
-  constexpr double kSaved = 0.55;
   if (division.has_short_segments) return static_cast<double>(part) / parts;
-  return part == 0       ? 0
-         : part == parts ? 1
-                         : (1 - std::pow(kSaved, part)) / (1 - std::pow(kSaved, parts));
+  return part == 0 ? 0
+         : part == parts
+             ? 1
+             : (1 - std::pow(kSavedBySkipping, part)) / (1 - std::pow(kSavedBySkipping, parts));
 }
 
 void share_strips(const ScanPlan& plan, const BlockScanner& scanner, const Division& division) {
@@ -71,11 +72,13 @@ void chain_blocks(const ScanPlan& plan, const BlockScanner& scanner, const Divis
 
 }  // namespace
 
+void scan_blocks(const ScanPlan& plan, const BlockScanner& scanner) {
+  const Division division(plan, scanner);
+  (division.chained ? chain_blocks : share_strips)(plan, scanner, division);
+}
+
 void scan(const ScanPlan& plan) {
-  with_scanner(plan, [](const ScanPlan& plan, const BlockScanner& scanner) {
-    const Division division(plan, scanner);
-    (division.chained ? chain_blocks : share_strips)(plan, scanner, division);
-  });
+  with_scan_operator<Vector<double>>(plan.function, [&](const auto& op) { scan_with(op, plan); });
 }
 
 }  // namespace torch_ext::cpu::TORCH_EXT_ISA

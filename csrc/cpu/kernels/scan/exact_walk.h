@@ -2,6 +2,7 @@
 // order of block.h, so it serves only operators for which grouping makes no difference.
 #pragma once
 
+#include "cpu/kernels/scan/tuning.h"
 #include "cpu/kernels/scan/words.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
@@ -89,25 +90,26 @@ class ExactWalk {
     const Position steps = make_vector<Position>([](int i) { return i; }) + step;
     Position position = block.origin + (block.reverse ? -steps : steps);
 
-    if constexpr (!kWrites && Op::kCommutes) {
+    if constexpr (!kWrites && Tuning<Op>::kCommutes) {
       State totals = op.identity();
       _Pragma("GCC unroll 2") for (; vectors > 0; --vectors) {
         const Value inputs[] = {input.template read<1>(from).step[0]};
-        totals = op.combine(totals, op.template lift<true>(inputs, position));
+        totals = op.combine(totals, op.lift(inputs, position));
       }
       prefix = op.combine(prefix, last_of(scan_lanes(op, totals)));
     }
     const int64_t settled = vectors - unsettled;
     _Pragma("GCC unroll 2") for (; vectors > 0; --vectors, position += direction * kLanes) {
       const Value inputs[] = {in_order(input.template read<1>(from).step[0])};
-      State state = op.template lift<true>(inputs, position);
-      if (__builtin_expect(vectors <= settled && all_lanes(op.absorbs(prefix, state)), true)) {
+      State state = op.lift(inputs, position);
+      if (__builtin_expect(vectors <= settled && Tuning<Op>::absorbs(prefix, state), true)) {
         state = prefix;
       } else {
         const State own = scan_lanes(op, state);
         state = op.combine(prefix, own);
         // A second combination waits less for the vector before, and pays if it is cheap.
-        const State total = Op::kCommutes ? op.combine(prefix, last_of(own)) : last_of(state);
+        const State total =
+            Tuning<Op>::kCommutes ? op.combine(prefix, last_of(own)) : last_of(state);
         if (exclusive) state = Words<State>::template shuffled<ShiftedUp>(prefix, state);
         prefix = total;
       }

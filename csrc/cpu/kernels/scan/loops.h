@@ -3,7 +3,6 @@
 #pragma once
 
 #include "cpu/kernels/scan/walk.h"
-#include "math/scan/sum.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 
@@ -54,18 +53,17 @@ class Loops {
   static constexpr int kAnyVariant = -1;
   static constexpr bool kOfTiles = is_of_tiles(kPass);
   static constexpr bool kIsCheap =
-      Op::kCost * Access<Value>::kParts <= (kPass == Pass::Skip ? 2 : 4);
+      Tuning<Op>::kCost * Access<Value>::kParts <= (kPass == Pass::Skip ? 2 : 4);
   // Whether it is usual for all the values to be floats in memory, or for none to be.
-  static constexpr bool kFloating = Access<Value>::kFloating;
-  static constexpr bool kIsOftenNarrow = kFloating && !std::is_same_v<Op, DoubleSum<Value>>;
-  static constexpr bool kIsOftenWide = !kFloating || !std::is_same_v<Op, Sum<Value>>;
+  static constexpr bool kIsOftenNarrow = Access<Value>::kFloating && Tuning<Op>::kTakesFloats;
+  static constexpr bool kIsOftenWide = !Access<Value>::kFloating || Tuning<Op>::kTakesDoubles;
 
   static Loop choose(const Op& op, const Block& block, int lanes) {
     if constexpr (kSpecialises && kIsCheap) {
       const Stream& output = block.output;
       bool same_layout = !Op::kWritesPositions || block.positions.across == output.across;
       bool same_width = true;
-      for (int k = 0; k < Op::kInputs && op.reads(k); ++k) {
+      for (int k = 0; k < Op::kInputs && Tuning<Op>::reads(op, k); ++k) {
         same_layout &= block.input[k].across == output.across;
         same_width &= k >= kUniformInputs<Op> || block.input[k].narrow == output.narrow;
       }
@@ -81,10 +79,10 @@ class Loops {
     return loop<Format<kOfTiles ? Known::No : Known::Varies, Known::Varies>>;
   }
 
-  template <int kVariant = Op::kVariants - 1>
+  template <int kVariant = Tuning<Op>::kVariants - 1>
   static Loop by_variant(const Op& op, const Block& block, int lanes) {
     if constexpr (kVariant > 0) {
-      if (op.variant() < kVariant) return by_variant<kVariant - 1>(op, block, lanes);
+      if (Tuning<Op>::variant(op) < kVariant) return by_variant<kVariant - 1>(op, block, lanes);
     }
     return by_layout<Known::Yes, kVariant>(block, lanes);
   }
@@ -120,7 +118,7 @@ class Loops {
 
   template <typename Format, int kVariant = kAnyVariant>
   static void loop(Op op, const Block& block, const Vectors<State>& vectors) {
-    if constexpr (kVariant != kAnyVariant) op.become(kVariant);
+    if constexpr (kVariant != kAnyVariant) Tuning<Op>::set_variant(op, kVariant);
     constexpr bool kHasPieces = kPass == Pass::Write || kPass == Pass::Skip;
     const auto [first_lane, count, lanes, progress] = vectors;
     const Walk<Op, kPass, Format> walk(op, block, lanes);

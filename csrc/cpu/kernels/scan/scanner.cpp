@@ -1,9 +1,10 @@
-// What is done to a block, compiled once for each operator.
+// An operator's BlockScanner. The build compiles this file once for each operator in the table of
+// math/scan/kind.h, with that operator and its header as macros.
 
 #include "cpu/kernels/scan/exact_walk.h"
 #include "cpu/kernels/scan/loops.h"
 #include "cpu/kernels/scan/words.h"
-#include "math/scan/table.h"
+#include TORCH_EXT_OPERATOR_HEADER
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 namespace {
@@ -13,7 +14,7 @@ class Scanner final : public BlockScanner {
   using State = typename Op::State;
   using Values = Access<typename Op::Value>;
   // Steps in lanes take about twice the combinations that two passes do.
-  static constexpr bool kTakesSteps = Op::kIsExact && Op::kCost <= 2;
+  static constexpr bool kTakesSteps = Op::kIsExact && Tuning<Op>::kCost <= 2;
 
  public:
   explicit Scanner(const Op& op) : op_(op) {
@@ -25,7 +26,7 @@ class Scanner final : public BlockScanner {
     progress_bytes = sizeof(Progress<State>);
     takes_steps = kTakesSteps;
     tile_bytes = kTile * sizeof(PlainOf<Op>);
-    cost = Op::kCost * Values::kParts;
+    cost = Tuning<Op>::kCost * Values::kParts;
   }
 
   void write_outputs(const Block& block) const override { sweep<Pass::Write, Pass::Replay>(block); }
@@ -49,7 +50,7 @@ class Scanner final : public BlockScanner {
           prefix = W::get_lane(start_of_segment(op_, block, tile, 0, 1), 0);
         }
         W::set_lane(progress[v].prefix, lane, prefix);
-        prefix = op_.settle(op_.combine(prefix, W::get_lane(progress[v].running, lane)));
+        prefix = op_.normalize(op_.combine(prefix, W::get_lane(progress[v].running, lane)));
       });
     }
     *static_cast<State*>(shared) = prefix;
@@ -80,9 +81,14 @@ class Scanner final : public BlockScanner {
 
 }  // namespace
 
-void with_scanner(const ScanPlan& plan, void (*run)(const ScanPlan&, const BlockScanner&)) {
-  with_scan_operator<Doubles>(plan.function,
-                              [&](auto op) { run(plan, Scanner<decltype(op)>(op)); });
+template <typename Op>
+void scan_with(const Op& op, const ScanPlan& plan) {
+  scan_blocks(plan, Scanner<Op>(op));
 }
+
+using Real = Doubles;
+using Signed = SignedLanes<Real>;
+using Unsigned = UnsignedLanes<Real>;
+template void scan_with(const TORCH_EXT_OPERATOR&, const ScanPlan&);
 
 }  // namespace torch_ext::cpu::TORCH_EXT_ISA

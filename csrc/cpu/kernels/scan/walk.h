@@ -2,6 +2,8 @@
 #pragma once
 
 #include "cpu/kernels/scan/access.h"
+#include "cpu/kernels/scan/fast_path.h"
+#include "cpu/kernels/scan/tuning.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 
@@ -27,7 +29,7 @@ template <typename Op>
 constexpr int kUniformInputs = std::max(Op::kInputs - 1, 1);
 
 template <typename Op>
-using PlainOf = decltype(Op::compress(typename Op::State{}));
+using PlainOf = decltype(FastPath<Op>::compress(typename Op::State{}));
 
 template <typename Op, Pass kPass, typename Format = AnyFormat>
 class Walk {
@@ -57,7 +59,7 @@ class Walk {
         !kWrites || (output_.has_squares() && (!Op::kWritesPositions || positions_.has_squares()));
     repeat<Op::kInputs>([&](int k) TORCH_EXT_INLINE_LAMBDA {
       input_[k] = {block.input[k], lanes, k >= kUniformInputs<Op>};
-      if (op_.reads(k)) has_squares_ &= input_[k].has_squares();
+      if (Tuning<Op>::reads(op_, k)) has_squares_ &= input_[k].has_squares();
       if (k < 2) has_wide_input_ |= !input_[k].is_narrow();
     });
   }
@@ -73,10 +75,10 @@ class Walk {
     for (; vectors > 0; --vectors, ++kept, lane += kLanes, to_next_vector(first)) {
       State prefix = kWhole ? op_.identity() : kept->prefix;
       State running = kContinues ? prefix : op_.identity();
-      bool is_plain = kPass != Pass::Replay || !Op::kHasPlainCase || kept->is_plain;
+      bool is_plain = kPass != Pass::Replay || !FastPath<Op>::kHasPlainCase || kept->is_plain;
       if (!starts_tile) {
         running = kContinues ? op_.combine(prefix, kept->running) : kept->running;
-        is_plain = !Op::kHasPlainCase || kept->is_plain;
+        is_plain = !FastPath<Op>::kHasPlainCase || kept->is_plain;
       }
       int left = piece.count;
       if (__builtin_expect(is_plain, true)) {
@@ -84,13 +86,14 @@ class Walk {
         if (kPass == Pass::Record) place.position += load<Position>(block_.leads + lane);
         if (is_of_tiles(kPass))
           place.states = static_cast<Plain*>(block_.states) + lane / kLanes * kTile;
-        Plain plain = op_.compress(running);
+        Plain plain = FastPath<Op>::compress(running);
         const int fresh = starts_tile && exclusive_ ? left : 0;
         if (has_squares_) run_plain<kLanes>(place, left, fresh, prefix, plain);
         run_plain<1>(place, left, fresh, prefix, plain);
-        if (Op::kIdentityIsPlain || left != piece.count) running = op_.expand(plain);
+        if (FastPath<Op>::kIdentityIsPlain || left != piece.count)
+          running = FastPath<Op>::expand(plain);
       }
-      if constexpr (Op::kHasPlainCase) {
+      if constexpr (FastPath<Op>::kHasPlainCase) {
         if (__builtin_expect(left > 0, false)) {
           // Copies, so that the states never have to live in memory.
           State copies[] = {prefix, running};
@@ -102,11 +105,11 @@ class Walk {
       }
       if (kWhole || kPass == Pass::Replay) continue;
       if (ends_tile) {
-        kept->prefix = kContinues ? running : op_.settle(op_.combine(prefix, running));
+        kept->prefix = kContinues ? running : op_.normalize(op_.combine(prefix, running));
       } else {
         if (kContinues) kept->prefix = op_.identity();
         kept->running = running;
-        if (Op::kHasPlainCase) kept->is_plain = left == 0;
+        if (FastPath<Op>::kHasPlainCase) kept->is_plain = left == 0;
       }
     }
   }
@@ -138,8 +141,9 @@ class Walk {
   template <int kSteps>
   TORCH_EXT_INLINE void read(Place& place, Inputs (&inputs)[kSteps]) const {
     repeat<Op::kInputs>([&](int k) TORCH_EXT_INLINE_LAMBDA {
-      const auto values =
-          op_.reads(k) ? input_[k].template read<kSteps>(place.input[k]) : Steps<Value, kSteps>{};
+      const auto values = Tuning<Op>::reads(op_, k)
+                              ? input_[k].template read<kSteps>(place.input[k])
+                              : Steps<Value, kSteps>{};
       repeat<kSteps>([&](int i) TORCH_EXT_INLINE_LAMBDA { inputs[i][k] = values.step[i]; });
     });
   }
@@ -148,16 +152,17 @@ class Walk {
   TORCH_EXT_INLINE bool shortcut_holds(const Inputs (&inputs)[kSteps],
                                        const Plain (&states)[kSteps + 1], int left) const {
     auto holds = Doubles{} == Doubles{};
-    if constexpr (Op::kHasPlainCase) {
+    if constexpr (FastPath<Op>::kHasPlainCase) {
       // Every fourth state is enough, so the last three of a segment need no check.
       const bool is_near_end = kWhole && kSteps == 1 && __builtin_expect(left < 4, true);
-      if (is_near_end && Op::kFloatsArePlain && !has_wide_input_) return true;
+      if (is_near_end && FastPath<Op>::kFloatsArePlain && !has_wide_input_) return true;
       repeat<kSteps>([&](int i) TORCH_EXT_INLINE_LAMBDA {
         if (is_near_end || (i % 4 != 3 && i != kSteps - 1)) return;
-        holds &= op_.stays_plain(op_.expand(states[i + 1]));
+        holds &= FastPath<Op>::stays_plain(FastPath<Op>::expand(states[i + 1]));
       });
-      if (!Op::kFloatsArePlain || has_wide_input_) {
-        repeat<kSteps>([&](int i) TORCH_EXT_INLINE_LAMBDA { holds &= op_.is_plain(inputs[i]); });
+      if (!FastPath<Op>::kFloatsArePlain || has_wide_input_) {
+        repeat<kSteps>([&](int i)
+                           TORCH_EXT_INLINE_LAMBDA { holds &= FastPath<Op>::is_plain(inputs[i]); });
       }
     }
     return all_lanes(holds);
@@ -175,10 +180,11 @@ class Walk {
       Plain states[kSteps + 1] = {running};
       repeat<kSteps>([&](int i) TORCH_EXT_INLINE_LAMBDA {
         if (kPass == Pass::Replay) return void(states[i + 1] = *next.states++);
-        const State state =
-            op_.combine(op_.expand(states[i]), op_.template lift<true>(inputs[i], next.position));
+        const State state = op_.combine(FastPath<Op>::expand(states[i]),
+                                        FastPath<Op>::lift(op_, inputs[i], next.position));
         next.position += direction_;
-        states[i + 1] = op_.compress(Op::kHasPlainCase ? state : op_.settle(state));
+        states[i + 1] =
+            FastPath<Op>::compress(FastPath<Op>::kHasPlainCase ? state : op_.normalize(state));
         if (kPass == Pass::Record) *next.states++ = states[i + 1];
       });
       if (kPass != Pass::Replay && __builtin_expect(!shortcut_holds(inputs, states, left), false))
@@ -192,18 +198,18 @@ class Walk {
         Steps<Position, kSteps> positions;
         const auto project = [&](const State prefix, bool settles) TORCH_EXT_INLINE_LAMBDA {
           repeat<kSteps>([&](int i) TORCH_EXT_INLINE_LAMBDA {
-            State state = op_.expand(states[i]);
-            if (settles) state = op_.settle(state);
+            State state = FastPath<Op>::expand(states[i]);
+            if (settles) state = op_.normalize(state);
             if (!kContinues) state = op_.combine(prefix, state);
-            if (!Op::kIdentityIsPlain && i == 0 && left == fresh) state = prefix;
+            if (!FastPath<Op>::kIdentityIsPlain && i == 0 && left == fresh) state = prefix;
             values.step[i] = op_.project(state, inputs[i]);
             if constexpr (Op::kWritesPositions) positions.step[i] = state.position;
           });
         };
-        if constexpr (!Op::kHasPlainPrefix) {
+        if constexpr (!FastPath<Op>::kHasPlainPrefix) {
           project(prefix, false);
-        } else if (__builtin_expect(all_lanes(op_.is_plain_prefix(prefix)), true)) {
-          project(op_.expand(op_.compress(prefix)), false);
+        } else if (__builtin_expect(all_lanes(FastPath<Op>::is_plain_prefix(prefix)), true)) {
+          project(FastPath<Op>::expand(FastPath<Op>::compress(prefix)), false);
         } else {
           project(prefix, true);
         }
@@ -226,7 +232,7 @@ class Walk {
       Inputs inputs[1];
       walk.read(place, inputs);
       const State before = state;
-      state = op.settle(op.combine(state, op.template lift<false>(inputs[0], Position{})));
+      state = op.normalize(op.combine(state, op.lift(inputs[0], Position{})));
       if (prefix == nullptr) continue;
       const State shown = op.combine(*prefix, walk.exclusive_ ? before : state);
       walk.output_.write(place.output, Steps<Value, 1>{op.project(shown, inputs[0])});

@@ -7,6 +7,7 @@
 
 #include "cpu/kernels/scan/operands.h"
 #include "cpu/kernels/scan/pieces.h"
+#include "cpu/kernels/scan/tuning.h"
 #include "cpu/kernels/vector.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {

@@ -1,0 +1,134 @@
+// The numbers that the CPU scans are tuned with. No result depends on them.
+#pragma once
+
+#include "math/scan/operator.h"
+
+namespace torch_ext {
+
+// Only declared, so that a change of one operator does not recompile the loops of the others.
+// clang-format off
+template <typename> struct Sum;
+template <typename> struct DoubleSum;
+template <typename> struct CheckedSum;
+template <typename> struct Product;
+template <typename> struct IntegerProduct;
+template <typename> struct Extremum;
+template <typename> struct RecordSum;
+template <typename> struct LogSum;
+template <typename> struct SoftmaxSum;
+template <typename> struct Recurrence;
+// clang-format on
+
+}  // namespace torch_ext
+
+namespace torch_ext::cpu::TORCH_EXT_ISA {
+
+// ---- Dividing a scan into strips and blocks: see division.h ----
+
+constexpr int64_t kBlockBytes = 32768;       // Of one operand. A staged block stays in cache.
+constexpr int64_t kTiledElements = 2048;     // Their states stay in cache between the two passes.
+constexpr int64_t kChainedElements = 16384;  // Outweighs handing a prefix to another core.
+constexpr int64_t kThreadElements = 16384;   // Outweighs waking a thread.
+constexpr int64_t kNearRows = 512;           // In bytes. Rows this close prefetch as one stream.
+constexpr int64_t kCacheSetPeriod = 2048;    // In bytes. Rows this far apart evict each other.
+constexpr int64_t kLargestLayer = 1024;      // In elements. Smaller matrices share a block.
+constexpr int64_t kSmallestStrip = 128;      // In elements. Below it, set-up costs the most.
+
+// In lines or steps.
+constexpr int64_t kLongLine = 128;
+constexpr int64_t kWidestStrip = 8192;
+constexpr int64_t kStripAlignment = 16;
+constexpr int64_t kTransposedStrip = 64;
+constexpr int64_t kTransposedLength = 64;
+
+// What it costs to put a line's tiles in the lanes: steps per line, and a percentage of one pass.
+constexpr int64_t kTilesSetUp = 96;
+constexpr int64_t kTilesPercent = 125;
+
+// With this many strips each, threads are evenly loaded without splitting any.
+constexpr int64_t kStripsPerThread = 4;
+// Threads that share rows keep taking each other's cache lines, at the edges and by prefetching.
+// It takes this many bytes of each row, for a sum, to outweigh that.
+constexpr int64_t kNarrowestShare = 8192;
+constexpr int kMostParts = 4;  // Further threads on a strip would spend their time catching up.
+// The share of a block's time that is saved by writing no outputs.
+constexpr double kSavedBySkipping = 0.55;
+
+// ---- Operators. One that has no row here gets the defaults. ----
+
+template <int kTime>
+struct Cost {
+  // The time that a real element takes, roughly, where that of a sum is one. The cheapest operators
+  // get a loop for each usual memory format, and the others share a general one.
+  static constexpr int kCost = kTime;
+  // Whether its operands can be floats, and doubles. Loops are compiled for those that can.
+  static constexpr bool kTakesFloats = true, kTakesDoubles = true;
+  // Whether every order of the elements gives the same bits.
+  static constexpr bool kCommutes = false;
+
+  // Whether combine(first, then) is `first`, if that is usual and quick to tell.
+  template <typename State>
+  static TORCH_EXT_INLINE bool absorbs(State, State) {
+    return false;
+  }
+
+  // The settings of the operator's members, numbered from zero. Each gets a loop in which they
+  // are constants.
+  static constexpr int kVariants = 1;
+  template <typename Op>
+  static TORCH_EXT_INLINE int variant(const Op&) {
+    return 0;
+  }
+  template <typename Op>
+  static TORCH_EXT_INLINE void set_variant(Op&, int) {}
+  template <typename Op>
+  static TORCH_EXT_INLINE bool reads(const Op&, int /*input*/) {
+    return true;
+  }
+};
+
+template <typename Op>
+struct Tuning : Cost<8> {};
+
+template <typename Value>
+struct Tuning<Sum<Value>> : Cost<1> {
+  static constexpr bool kTakesDoubles = false, kCommutes = Sum<Value>::kIsInteger;
+};
+template <typename Value>
+struct Tuning<DoubleSum<Value>> : Cost<1> {
+  static constexpr bool kTakesFloats = false;
+};
+template <typename Value>
+struct Tuning<CheckedSum<Value>> : Cost<2> {
+  static constexpr bool kCommutes = true;
+};
+template <typename Value>
+struct Tuning<Product<Value>> : Cost<2> {};
+template <typename Value>
+struct Tuning<IntegerProduct<Value>> : Cost<3> {};
+template <typename Value>
+struct Tuning<Extremum<Value>> : Cost<2> {
+  template <typename State>
+  static TORCH_EXT_INLINE bool absorbs(State first, State then) {
+    return Lanes<Value>::all(then.best < first.best);
+  }
+};
+template <typename Value>
+struct Tuning<RecordSum<Value>> : Cost<4> {};
+template <typename Value>
+struct Tuning<LogSum<Value>> : Cost<12> {};
+template <typename Value>
+struct Tuning<SoftmaxSum<Value>> : Cost<12> {};
+template <typename Value>
+struct Tuning<Recurrence<Value>> : Cost<4> {
+  using Op = Recurrence<Value>;
+  static constexpr int kVariants = 4;
+  static TORCH_EXT_INLINE int variant(const Op& op) { return op.weighted + 2 * op.transposed; }
+  static TORCH_EXT_INLINE void set_variant(Op& op, int variant) {
+    op.weighted = variant % 2;
+    op.transposed = variant / 2;
+  }
+  static TORCH_EXT_INLINE bool reads(const Op& op, int input) { return input < 2 || op.weighted; }
+};
+
+}  // namespace torch_ext::cpu::TORCH_EXT_ISA
