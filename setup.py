@@ -2,9 +2,12 @@ import sys
 
 from setuptools import setup
 
-if "sdist" in sys.argv and "bdist_wheel" not in sys.argv:
-    setup()  # Packing the sources needs no torch.
-else:
-    from torch_ext_build.command import BuildExtension, extension
+from torch_ext_build import metadata, releases
 
-    setup(ext_modules=[extension()], cmdclass={"build_ext": BuildExtension})
+if "sdist" in sys.argv and "bdist_wheel" not in sys.argv:
+    # Packing the sources needs no torch.
+    setup(**metadata.setup_arguments(releases.REQUIREMENT, releases.NEWEST))
+else:
+    from torch_ext_build import command
+
+    setup(**command.setup_arguments())

@@ -23,6 +23,7 @@ class BuildInfo:
     gpu: str  # none, cuda, hip or dtk
     gpu_architectures: tuple[str, ...]
     gpu_note: str = ""  # which toolkit, or why there is none
+    fits_torch: str = ""  # torch_version, but without its "+label" if any label will do
 
 
 def _read_build_info() -> BuildInfo:
@@ -34,14 +35,20 @@ def _read_build_info() -> BuildInfo:
         )
     fields = json.loads(record.read_bytes())
     fields.update({name: tuple(value) for name, value in fields.items() if type(value) is list})
-    return BuildInfo(**fields)
-
-
-def _load(built_with: str) -> ModuleType:
-    # torch's C++ interface has no stable ABI. A mismatch may load and then crash, so check first.
-    if built_with != str(torch.__version__):
+    try:
+        return BuildInfo(**fields)
+    except TypeError:
         raise ImportError(
-            f"torch_ext was built against torch {built_with}, but torch {torch.__version__} is "
+            f"torch_ext: the extension was built from other sources than these. {_REBUILD}"
+        ) from None
+
+
+def _load(build: BuildInfo) -> ModuleType:
+    # torch's C++ interface has no stable ABI. A mismatch may load and then crash, so check first.
+    running = str(torch.__version__)
+    if running != build.torch_version and running.partition("+")[0] != build.fits_torch:
+        raise ImportError(
+            f"torch_ext was built against torch {build.torch_version}, but torch {running} is "
             f"installed, so it must be rebuilt. {_REBUILD}"
         )
     try:
@@ -53,7 +60,7 @@ def _load(built_with: str) -> ModuleType:
 
 
 build_info = _read_build_info()
-_C = _load(build_info.torch_version)
+_C = _load(build_info)
 
 
 def left_out(family: str, name: str) -> RuntimeError:

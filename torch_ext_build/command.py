@@ -7,12 +7,13 @@ import shutil
 import sys
 import sysconfig
 from pathlib import Path
+from typing import Any
 
 import torch
 from setuptools import Extension
 from torch.utils import cpp_extension
 
-from torch_ext_build import BuildError, cpu, gpu, ninja, settings, sources
+from torch_ext_build import BuildError, cpu, gpu, metadata, ninja, releases, settings, sources
 from torch_ext_build.gpu.toolchain import Toolchain, TorchFlavour
 from torch_ext_build.plan import Plan
 
@@ -23,8 +24,26 @@ OBJECTS = Path("build", f"temp.{sysconfig.get_platform()}-{sys.implementation.ca
 
 
 def extension() -> Extension:
-    """Sources and toolkits are left to the command: metadata must not depend on them."""
+    """It holds torch's folders and libraries. The command finds the sources."""
     return cpp_extension.CppExtension("torch_ext._C", [])
+
+
+def setup_arguments() -> dict[str, Any]:
+    release = releases.release(torch.__version__)
+    if release < releases.OLDEST_FOR_OPS:
+        raise BuildError(f"torch {torch.__version__} is too old: {releases.SUPPORTED}")
+    requirement = metadata.torch_requirement(
+        torch.__version__, Path(torch.__file__).parents[1], _choose_toolchain()[0] is not None
+    )
+    return {
+        "ext_modules": [extension()],
+        "cmdclass": {"build_ext": BuildExtension},
+        **metadata.setup_arguments(requirement, release),
+    }
+
+
+def _choose_toolchain() -> tuple[Toolchain | None, str]:
+    return gpu.choose(os.environ.get("TORCH_EXT_GPU", ""), TorchFlavour.installed())
 
 
 def _compiler() -> list[str]:
@@ -49,7 +68,7 @@ def _check_tools() -> None:
 
 def make_plan(ext: Extension, toolchain: Toolchain | None) -> Plan:
     """The plan that the environment's settings and the installed torch call for."""
-    recent_torch = torch.__version__ >= "2.11.0.dev0"
+    recent_torch = releases.release(torch.__version__) >= releases.OLDEST
     backend_supported = recent_torch and torch.distributed.is_available()
     # Dependency files leave out system headers, so each torch gets objects of its own.
     variant = f"torch-{torch.__version__}"
@@ -73,6 +92,18 @@ def make_plan(ext: Extension, toolchain: Toolchain | None) -> Plan:
     )
 
 
+def compile_library(plan: Plan) -> None:
+    try:
+        ninja.run(plan.steps(), plan.folder)
+    except BuildError as error:
+        if releases.release(torch.__version__) <= releases.NEWEST:
+            raise
+        raise BuildError(
+            f"{error.cause}. The likely cause is torch {torch.__version__}: {releases.SUPPORTED}. "
+            f"To get one of those, run: pip install '{releases.REQUIREMENT}'"
+        ) from None
+
+
 class BuildExtension(cpp_extension.BuildExtension):
     """torch's command, with flags for each object: torch's own has one set for all sources."""
 
@@ -81,10 +112,11 @@ class BuildExtension(cpp_extension.BuildExtension):
         super().run()
 
     def build_extension(self, ext: Extension) -> None:
-        toolchain, why = gpu.choose(os.environ.get("TORCH_EXT_GPU", ""), TorchFlavour.installed())
+        toolchain, why = _choose_toolchain()
         plan = make_plan(ext, toolchain)
         record = {
             "torch_version": str(torch.__version__),
+            "fits_torch": metadata.fitting_version(torch.__version__, toolchain is not None),
             "families": plan.families,
             "instruction_sets": list(cpu.instruction_sets(plan.machine)),
             "gpu": toolchain.name if toolchain else "none",
@@ -93,7 +125,7 @@ class BuildExtension(cpp_extension.BuildExtension):
         }
         print(f"torch_ext: building {', '.join(plan.families)} against torch {torch.__version__}")
         print(f"torch_ext: GPU toolchain: {record['gpu']} ({why})", flush=True)
-        ninja.run(plan.steps(), plan.folder)
+        compile_library(plan)
 
         # The checkout gets a copy too: Python started there imports it, not what pip installed.
         target = Path(self.get_ext_fullpath(ext.name))

@@ -54,10 +54,18 @@ class Plan:
         flags = [f"-fsanitize={self.sanitizers}", "-fno-sanitize-recover=all", "-O1", "-g1"]
         return flags if self.sanitizers else []
 
-    def _host_step(self, source: Path, output: str, flags: Sequence[str] = ()) -> Step:
+    def _torch_flags(self, source: Path) -> list[str]:
+        if sources.uses_torch(source):
+            return [*_system_includes(self.include_dirs), *self.defines]
+        # The command is then the same for each torch and Python, so ccache compiles it only once.
+        return [define for define in self.defines if "_GLIBCXX_USE_CXX11_ABI" in define]
+
+    def _host_step(
+        self, source: Path, output: str, flags: Sequence[str], translation: Path | None = None
+    ) -> Step:
         command = [*self.compiler, f"-std={self.standard}", *_HOST_FLAGS, *flags, f"-I{CSRC}"]
-        command += [*_system_includes(self.include_dirs), *self.defines, *self.compile_flags]
-        return compile_step(command, source, self.folder / output)
+        command += [*self._torch_flags(source), *self.compile_flags]
+        return compile_step(command, translation or source, self.folder / output)
 
     def host_steps(self) -> Iterator[Step]:
         for source in sources.find(CSRC, ".cpp", self.families):
@@ -89,14 +97,13 @@ class Plan:
 
         # No NDEBUG here: kernels report bad values through device-side assertions.
         compiler = [*gpu.compiler, f"-std={gpu.standard or self.standard}", "-O3", *flags]
-        compiler += [f"-I{CSRC}", *_system_includes(self.include_dirs), *self.defines]
-        compiler += gpu.strict_flags if self.strict else []
+        compiler += [f"-I{CSRC}", *(gpu.strict_flags if self.strict else [])]
         for source in sources.find(GPU_SOURCES, ".cu", self.families):
-            output = self.folder / f"{source}.o"
-            yield compile_step(compiler, translated.get(source, source), output)
+            command = [*compiler, *self._torch_flags(source)]
+            yield compile_step(command, translated.get(source, source), self.folder / f"{source}.o")
         for source in sources.find(GPU_SOURCES, ".cpp", self.families):
             host_flags = [*flags, *self._sanitize]
-            yield self._host_step(translated.get(source, source), f"{source}.o", host_flags)
+            yield self._host_step(source, f"{source}.o", host_flags, translated.get(source))
 
     def steps(self) -> list[Step]:
         # The linker keeps the first copy of an inline function, so wide instructions come last.

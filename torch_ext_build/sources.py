@@ -1,5 +1,6 @@
 """Which files under csrc/ a build compiles."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path
 
@@ -9,6 +10,8 @@ CSRC = Path("csrc")
 
 # A source belongs to a family when its name, or a folder's above it, starts with a prefix.
 FAMILY_PREFIXES = {"gcd": ("gcd",), "scan": ("scan",), "comm": ("comm", "reduce")}
+
+_TORCH_HEADERS = ("ATen/", "c10/", "fmt/", "gloo/", "pybind11/", "torch/", "Python.h")
 
 
 def choose_families(setting: str, backend_supported: bool) -> tuple[str, ...]:
@@ -44,3 +47,26 @@ def find(folder: Path, suffix: str, families: Collection[str]) -> list[Path]:
         for source in sorted(folder.rglob(f"*{suffix}"))
         if family_of(source.relative_to(folder.parent)) in (None, *families)
     ]
+
+
+def includes(file: Path) -> list[Path | str]:
+    """What a file includes, under any condition: the project's headers as paths, others by name."""
+    names = re.findall(r'^\s*#\s*include\s*["<](.+?)[">]', file.read_text("utf-8"), re.MULTILINE)
+    return [
+        next(filter(Path.is_file, [file.parent / name, CSRC / name]), None) or name
+        for name in names
+    ]
+
+
+def uses_torch(source: Path) -> bool:
+    """Whether it includes a header of torch's or Python's, directly or through the project's."""
+    seen, pending = {source}, [source]
+    while pending:
+        for header in includes(pending.pop()):
+            if isinstance(header, str):
+                if header.startswith(_TORCH_HEADERS):
+                    return True
+            elif (header := header.resolve()) not in seen:
+                seen.add(header)
+                pending.append(header)
+    return False

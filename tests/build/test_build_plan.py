@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 from setuptools import Distribution
 
 from torch_ext_build import BuildError, command, ninja, sources
@@ -106,3 +107,31 @@ def test_a_missing_tool_is_named(machine, monkeypatch, missing, message):
     (machine.root / "bin" / missing).unlink()
     with pytest.raises(BuildError, match=message):
         command.BuildExtension(Distribution({"ext_modules": [command.extension()]})).run()
+
+
+def test_only_sources_that_include_torch_are_told_where_it_is(machine):
+    """Any other object then serves every torch release."""
+    machine.nvcc("bin/nvcc")
+    Path("csrc/ops/call.h").write_text('#include "../ops/call.h"\n# include <ATen/ATen.h>\n')
+    Path("csrc/ops/gcd.cpp").write_text('#include <vector>\n#include "ops/call.h"\n')
+    commands = machine.build(TorchFlavour(cuda="13.0"))
+    headers = str(Path(torch.__file__).with_name("include"))
+    told = {name for name, words in commands.items() if headers in words}
+    assert told == {"csrc/ops/gcd.cpp.o", "csrc/cuda/gcd.cpp.o"}
+
+
+@pytest.mark.parametrize(("version", "is_named"), [("2.16.1", False), ("2.17.0a0+abc", True)])
+def test_a_failure_on_a_later_torch_names_the_supported_ones(
+    machine, monkeypatch, version, is_named
+):
+    monkeypatch.setattr(torch, "__version__", version)
+    machine.program("bin/c++").write_text("#!/bin/sh\nexit 1\n")
+    with pytest.raises(BuildError, match="the build failed") as failure:
+        command.compile_library(command.make_plan(command.extension(), None))
+    assert ("supports torch 2.11 to 2.16" in str(failure.value)) == is_named
+
+
+def test_too_old_a_torch_is_refused_at_once(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.4.1")
+    with pytest.raises(BuildError, match="2.4.1 is too old: .* ops alone from 2.5"):
+        command.setup_arguments()

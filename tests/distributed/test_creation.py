@@ -34,7 +34,7 @@ def hosts_of(files):
 def test_import_torch_knows_the_name_without_importing_the_package():
     script = (
         "import sys, torch.distributed as dist\n"
-        "assert 'torch_ext' in dist.Backend.backend_list and 'torch_ext' not in sys.modules\n"
+        "assert dist.is_backend_available('torch_ext') and 'torch_ext' not in sys.modules\n"
         # Being registered changes nothing for a job that names Gloo.
         "dist.init_process_group('cpu:gloo', store=dist.HashStore(), rank=0, world_size=1)\n"
         "assert dist.group.WORLD.name() == 'gloo'\n"

@@ -1,15 +1,13 @@
 """NVIDIA's toolkit."""
 
-import os
 import re
 import shutil
 import subprocess
 from pathlib import Path
-from unittest import mock
 
 from torch.utils import cpp_extension
 
-from torch_ext_build import BuildError, settings
+from torch_ext_build import BuildError, _compat, settings
 from torch_ext_build.gpu.toolchain import (
     Toolchain,
     ToolkitMissing,
@@ -73,12 +71,10 @@ def _architecture_flags(nvcc: Path, flavour: TorchFlavour) -> list[str]:
     if asked == ["native"] and not flavour.visible:
         raise BuildError("TORCH_CUDA_ARCH_LIST is native, but no GPU is visible")
     names = ";".join(asked or _default_architectures(nvcc, flavour))
-    # torch knows the list's syntax, names such as Hopper included, and reads it only from there.
-    with mock.patch.dict(os.environ, TORCH_CUDA_ARCH_LIST=names):
-        try:
-            return cpp_extension._get_cuda_arch_flags()
-        except ValueError as error:
-            raise BuildError(f"TORCH_CUDA_ARCH_LIST is {names}: {error}") from None
+    try:
+        return _compat.cuda_architecture_flags(names)
+    except ValueError as error:
+        raise BuildError(f"TORCH_CUDA_ARCH_LIST is {names}: {error}") from None
 
 
 def _host_compiler_flags() -> list[str]:
@@ -92,8 +88,9 @@ def find(flavour: TorchFlavour) -> Toolchain:
         raise BuildError(f"CUDA kernels need a CUDA build of torch, but torch is {flavour}")
     nvcc = _find_nvcc(flavour.cuda)
     root = _root_of(nvcc)
-    with mock.patch.object(cpp_extension, "CUDA_HOME", str(root)):
-        extension = cpp_extension.CUDAExtension("torch_ext._C", [])
+    extension = _compat.cuda_extension(root)
+    # Torch's own headers are given only to the sources that include them.
+    headers = [path for path in extension.include_dirs if path not in cpp_extension.include_paths()]
     gencode = _architecture_flags(nvcc, flavour)
     return Toolchain(
         name="cuda",
@@ -111,7 +108,7 @@ def find(flavour: TorchFlavour) -> Toolchain:
         ],
         strict_flags=["-Werror=all-warnings", "-Xcompiler=-Werror", "-Xptxas=--warn-on-spills"],
         defines=[],
-        include_dirs=[Path(path) for path in extension.include_dirs],
+        include_dirs=[Path(path) for path in headers],
         library_dirs=[Path(path) for path in extension.library_dirs],
         libraries=extension.libraries,
     )

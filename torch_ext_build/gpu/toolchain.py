@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from torch_ext_build import BuildError, settings
+from torch_ext_build import BuildError, _compat, settings
 
 
 class ToolkitMissing(BuildError):
@@ -29,8 +29,7 @@ class TorchFlavour:
             d.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{d.major}{d.minor}"
             for d in devices
         }
-        # torch.cuda.get_arch_list() is empty unless a GPU is visible.
-        compiled = (torch._C._cuda_getArchFlags() or "").split()
+        compiled = _compat.compiled_architectures()
         return cls(torch.version.cuda, torch.version.hip, tuple(compiled), tuple(sorted(visible)))
 
     def __str__(self) -> str:
