@@ -8,6 +8,8 @@ from torch_ext.distributed.planner import Recipe
 from torch_ext.distributed.schedule import Collective
 from torch_ext.distributed.topology import Topology
 
+ALL_TO_ALL = Recipe(Collective.ALL_TO_ALL, ("direct",) * 3)
+
 
 def from_cuts(cuts, rng=None):
     """Between neighbouring ranks, cut 1 starts a host and cut 2 a pod. `rng` interleaves them."""
@@ -32,10 +34,10 @@ def uneven_layout(seed, ranks):
 
 
 def every_recipe(topology, names=None):
-    """Each form that the planner can pick, with each algorithm or else with `names` by level."""
+    """Each form of the collectives that algorithms make, with each one or `names` by level."""
     one_host = len(topology.hosts) == 1
     for algorithms in [names] if names else [(name,) * 3 for name in ALGORITHMS]:
-        for collective in Collective:
+        for collective in (Collective.REDUCE_SCATTER, Collective.ALL_GATHER, Collective.ALL_REDUCE):
             yield Recipe(collective, algorithms)
             if one_host or collective is not Collective.ALL_GATHER:
                 yield Recipe(collective, algorithms, shared=True)

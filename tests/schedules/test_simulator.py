@@ -86,6 +86,10 @@ def test_a_rank_table_gives_the_report_of_its_shape(simulate, tmp_path):
     "arguments",
     [
         "--topology 1x1x1 --count 0",
+        *(
+            f"--topology 2x2x2 --count 7 --collective {c}"
+            for c in ("all-to-all", "gather", "scatter")
+        ),
         "--topology 2x2x2 --count 1000000000000 --collective all-reduce --dtype torch.bfloat16",
         "--topology 3x1x1 --count 5 --op AVG --algorithm halving --bandwidth 100 25 --latency 5",
     ],

@@ -9,10 +9,16 @@ Blocks
     reduce-scatter  every block      the rank's own   OUTPUT and the own INPUT block
     all-gather      the rank's own   every block      INPUT and the own OUTPUT block
     all-reduce      every block      every block      each block of INPUT and of OUTPUT
+    all-to-all      one to each      one from each    each block of INPUT and of OUTPUT
     ==============  ===============  ===============  =================================
 
     So a write to a block of OUTPUT destroys that block of the rank's INPUT. Reduce and broadcast
     are reduce-scatter and all-gather with every block empty but the root's.
+
+    An all-to-all has a block for each pair of ranks, and a step names it by the other rank. In a
+    Receive, and in a Copy to OUTPUT, block b is the one that comes from rank b; in any other step
+    it is the one that goes to rank b (see `routes`). Gather and scatter are all-to-alls with every
+    block empty but those to the root, or from it.
 
 Rounds
     Blocks are cut into chunks of `Schedule.chunk_length` elements, and round r handles chunk r of
@@ -56,6 +62,11 @@ class Collective(enum.IntEnum):
     REDUCE_SCATTER = 0
     ALL_GATHER = 1
     ALL_REDUCE = 2
+    ALL_TO_ALL = 3
+
+    @property
+    def reduces(self) -> bool:
+        return self in (Collective.REDUCE_SCATTER, Collective.ALL_REDUCE)
 
 
 class Buffer(enum.IntEnum):
@@ -78,7 +89,8 @@ class Place:
 
     `rank` is the buffer's owner, or None for the rank that runs the step. A rank writes only its
     own buffers. It may read STAGE and PARTIAL of the ranks on its host and, with
-    `Schedule.shared`, their INPUT too, and their OUTPUT in an all-reduce.
+    `Schedule.shared`, their INPUT too, and their OUTPUT in an all-reduce. An all-to-all is never
+    shared, since a rank does not know where a block starts in its peer's INPUT.
     """
 
     buffer: Buffer
@@ -182,6 +194,15 @@ class Finish:
 Step = Copy | Reduce | Signal | Wait | Send | Receive | Finish
 
 
+def routes(rank: int, step: Copy | Reduce | Send | Receive) -> list[tuple[int, int]]:
+    """The sender and the receiver of each block that a step of `rank` names in an all-to-all."""
+    if isinstance(step, Receive) or (
+        isinstance(step, Copy) and step.target.buffer is Buffer.OUTPUT
+    ):
+        return [(block, rank) for block in step.blocks]
+    return [(rank, block) for block in step.blocks]
+
+
 @dataclass(frozen=True, slots=True)
 class Schedule:
     """One rank's part in one collective. All fields but `steps` are the same on every rank."""
@@ -198,7 +219,10 @@ class Schedule:
     """Whether it needs every rank's input to come from `torch_ext.distributed.empty`."""
 
     def chunk_length(self, longest_block: int, element_bytes: int, partial_bytes: int) -> int:
-        """Elements per chunk. There are ceil(longest_block / chunk_length) rounds."""
+        """Elements per chunk. There are ceil(longest_block / chunk_length) rounds.
+
+        `longest_block` is the longest of any rank, so that all ranks cut their blocks alike.
+        """
         slots = self.stage_slots * element_bytes + self.partial_slots * partial_bytes
         limit = self.chunk_bytes // partial_bytes
         if slots:

@@ -70,7 +70,7 @@ class ScheduleTable {
     int64_t from_bytes;
     Schedule schedule;
   };
-  std::array<std::vector<Choice>, 6> choices_;
+  std::array<std::vector<Choice>, 8> choices_;
 };
 
 }  // namespace torch_ext::comm

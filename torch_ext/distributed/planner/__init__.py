@@ -3,8 +3,10 @@
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from torch_ext.distributed.algorithms import ALGORITHMS
+from torch_ext.distributed.planner.all_to_all import all_to_all
 from torch_ext.distributed.planner.composition import compose, group_sizes
 from torch_ext.distributed.planner.cost import Estimate, Machine
 from torch_ext.distributed.planner.lowering import lower
@@ -46,20 +48,30 @@ def plan(
     alike. So with more than one host, each rank calls `gather` once, with a JSON value, and must
     get the values of all ranks.
     """
-    picks = {
-        (collective, shared): pick(topology, collective, algorithm, shared=shared)
+    table = _plan_alone(topology, rank, algorithm)
+    if len(topology.hosts) == 1:
+        return table
+    own = [_needs(choice.schedule) for choices in table.values() for choice in choices]
+    greatest = map(_greatest, zip(*gather(own), strict=True))
+    return {
+        key: [Choice(each.from_bytes, _fit(each.schedule, next(greatest))) for each in choices]
+        for key, choices in table.items()
+    }
+
+
+# A job may create hundreds of groups, with few shapes among them.
+@lru_cache(maxsize=32)
+def _plan_alone(
+    topology: Topology, rank: int, algorithm: str | None
+) -> dict[tuple[Collective, bool], list[Choice]]:
+    draft = lru_cache(lambda recipe: _draft(topology, rank, recipe))
+    return {
+        (collective, shared): [
+            Choice(size, draft(recipe))
+            for size, recipe in pick(topology, collective, algorithm, shared=shared)
+        ]
         for collective in Collective
         for shared in (False, True)
-    }
-    recipes = list(dict.fromkeys(recipe for ranges in picks.values() for _, recipe in ranges))
-    drafts = [_draft(topology, rank, recipe) for recipe in recipes]
-    if len(topology.hosts) > 1:
-        needs = zip(*gather([_needs(draft) for draft in drafts]), strict=True)
-        drafts = [_fit(draft, _greatest(each)) for draft, each in zip(drafts, needs, strict=True)]
-    schedules = dict(zip(recipes, drafts, strict=True))
-    return {
-        key: [Choice(size, schedules[recipe]) for size, recipe in ranges]
-        for key, ranges in picks.items()
     }
 
 
@@ -78,9 +90,12 @@ def pick(
     shared: bool = False,
 ) -> list[tuple[int, Recipe]]:
     """The fastest recipe from each message size on. All recipes give the same bits."""
+    candidates = _candidates(topology, algorithm)
+    if collective is Collective.ALL_TO_ALL:
+        return [(0, Recipe(collective, ("direct",) * len(Level)))]
     may_replicate = collective is Collective.ALL_REDUCE and topology.size > 1
     estimates = {}
-    for names in _candidates(topology, algorithm):
+    for names in candidates:
         for replicated in (False, True)[: 1 + may_replicate]:
             # A replicated merge would overwrite, in place, input that its peers are still reading.
             in_place = shared and not (replicated and len(topology.hosts) == 1)
@@ -129,10 +144,13 @@ def _busy_levels(topology: Topology) -> list[Level]:
 
 
 def _draft(topology: Topology, rank: int, recipe: Recipe) -> Schedule:
-    phases = compose(topology, rank, [ALGORITHMS[name] for name in recipe.algorithms])
-    steps, staging = lower(
-        topology, rank, recipe.collective, phases, recipe.shared, recipe.replicated
-    )
+    if recipe.collective is Collective.ALL_TO_ALL:
+        steps, staging = all_to_all(topology, rank)
+    else:
+        phases = compose(topology, rank, [ALGORITHMS[name] for name in recipe.algorithms])
+        steps, staging = lower(
+            topology, rank, recipe.collective, phases, recipe.shared, recipe.replicated
+        )
     return Schedule(
         recipe.collective,
         recipe.name(topology),

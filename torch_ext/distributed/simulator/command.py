@@ -34,6 +34,7 @@ _ELEMENT_BYTES = {
 _DTYPE_ALIASES = {"half": "float16", "float": "float32", "double": "float64", "long": "int64"}
 _OPS = ("sum", "avg", "premul_sum", "product", "min", "max", "band", "bor", "bxor")
 _COLLECTIVES = {collective.name.lower(): collective for collective in Collective}
+_COLLECTIVES |= dict.fromkeys(("gather", "scatter"), Collective.ALL_TO_ALL)
 _MAX_COUNT = 1 << 48
 _LINK_NAMES = ("within hosts", "between hosts", "between pods")
 
@@ -106,7 +107,7 @@ def _simulate(options: argparse.Namespace) -> int:
             rows.append([name + " *" * (recipe is chosen), *row])
     rows.append(["lower bound", "", "", *(_format_bytes(bound) for bound in bounds), ""])
 
-    op = "" if collective is Collective.ALL_GATHER else f" {options.op}"
+    op = f" {options.op}" if collective.reduces else ""
     print(f"{options.collective}{op} of {message.count} {options.dtype} per rank", end="; ")
     print(f"ranks: {topology.size}, hosts: {len(topology.hosts)}, pods: {len(topology.pods)}\n")
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -119,7 +120,8 @@ def _simulate(options: argparse.Namespace) -> int:
             link = machine.link(level)
             speed = f"{link.bandwidth / GIGABIT:g} Gbit/s and {link.latency * 1e6:g} us"
             print(f"Simulated with {speed} {_LINK_NAMES[level]}.")
-    print("Proved: no deadlock, no race, no bad access, and every result in the fixed order.")
+    result = "every result in the fixed order" if collective.reduces else "every block in its place"
+    print(f"Proved: no deadlock, no race, no bad access, and {result}.")
     return PROVED
 
 
@@ -133,7 +135,8 @@ def _message(options: argparse.Namespace) -> Message:
     if op in undefined:
         raise ValueError(f"--op {op} is not defined for {dtype}")
     size = _ELEMENT_BYTES[dtype]
-    return Message(options.count, size, max(size, 4) if is_float else size)
+    root = {"scatter": {"sender": 0}, "gather": {"receiver": 0}}.get(options.collective, {})
+    return Message(options.count, size, max(size, 4) if is_float else size, **root)
 
 
 def _machine(gigabits: list[float] | None, microseconds: list[float] | None) -> Machine:

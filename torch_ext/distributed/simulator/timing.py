@@ -142,7 +142,7 @@ class _Run:
                 if isinstance(step, (Send, Receive)):
                     now = self._start_transfer(program, index, round_, now)
                 elif isinstance(step, (Copy, Reduce)):
-                    now += self._work_seconds(step, round_)
+                    now += self._work_seconds(rank, step, round_)
                 elif isinstance(step, Signal):
                     self._end((rank, index, round_), now + self._machine.host.latency)
                 else:
@@ -163,17 +163,22 @@ class _Run:
             return [(program.rank, transfer, round_) for transfer in program.transfers[index]]
         return [(peer, self._programs[peer].signals[step.tag], round_) for peer in step.peers]
 
-    def _work_seconds(self, step: Copy | Reduce, round_: int) -> float:
+    def _work_seconds(self, rank: int, step: Copy | Reduce, round_: int) -> float:
         sources = (step.source,) if isinstance(step, Copy) else step.sources
         memory = self._machine.host
         read = self._lengths[round_] * sum(self._message.width(place.buffer) for place in sources)
-        return len(step.blocks) * (read / memory.bandwidth + len(sources) * memory.overhead)
+        return self._message.filled_blocks(rank, step) * (
+            read / memory.bandwidth + len(sources) * memory.overhead
+        )
 
     def _start_transfer(self, program: Program, index: int, round_: int, now: float) -> float:
         step = program.transfer(index)
+        mine = (program.rank, index, round_)
+        if not (blocks := self._message.filled_blocks(program.rank, step)):
+            self._end(mine, now)
+            return now
         link = self._links[self._pods[program.rank] != self._pods[step.peer]]
         now += link.overhead
-        mine = (program.rank, index, round_)
         theirs = (step.peer, program.partner[index], round_)
         # Bytes leave only once word of the Receive has reached the sender.
         ready = now + link.latency * isinstance(step, Receive)
@@ -184,7 +189,7 @@ class _Run:
             send, receive, buffer = mine, theirs, step.source.buffer
         else:
             send, receive, buffer = theirs, mine, step.target.buffer
-        size = len(step.blocks) * self._lengths[round_] * self._message.width(buffer)
+        size = blocks * self._lengths[round_] * self._message.width(buffer)
         ready = max(ready, self._half_started.pop(theirs))
         transfer = (send, receive, size / link.bandwidth, link.latency)
         heapq.heappush(self._at_ports, (ready, False, transfer))

@@ -2,8 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
-from torch_ext.distributed.schedule import Buffer, Collective, Copy, Reduce, Schedule, Send
+from torch_ext.distributed.schedule import (
+    Buffer,
+    Collective,
+    Copy,
+    Receive,
+    Reduce,
+    Schedule,
+    Send,
+    routes,
+)
 from torch_ext.distributed.topology import Level, Topology
 
 
@@ -15,6 +25,16 @@ class Message:
     element_bytes: int
     partial_bytes: int
     """The size of an element of an unfinished reduction."""
+    sender: int | None = None
+    """The root of a scatter, which is an all-to-all in which no other rank sends."""
+    receiver: int | None = None
+    """The root of a gather, likewise."""
+
+    def filled_blocks(self, rank: int, step: Copy | Reduce | Send | Receive) -> int:
+        """How many of the step's blocks are not empty."""
+        if self.sender is None and self.receiver is None:
+            return len(step.blocks)
+        return sum(a == self.sender or b == self.receiver for a, b in routes(rank, step))
 
     def width(self, buffer: Buffer) -> int:
         return self.partial_bytes if buffer is Buffer.PARTIAL else self.element_bytes
@@ -27,11 +47,13 @@ def traffic(topology: Topology, schedules: Sequence[Schedule], message: Message)
         for step in schedule.steps:
             if isinstance(step, Send):
                 level = topology.level_between(rank, step.peer)
-                totals[level] += len(step.blocks) * message.width(step.source.buffer)
+                totals[level] += message.filled_blocks(rank, step) * message.width(
+                    step.source.buffer
+                )
             elif isinstance(step, (Copy, Reduce)):
                 sources = (step.source,) if isinstance(step, Copy) else step.sources
                 widths = (message.width(s.buffer) for s in sources if s.rank not in (None, rank))
-                totals[Level.HOST] += len(step.blocks) * sum(widths)
+                totals[Level.HOST] += message.filled_blocks(rank, step) * sum(widths)
     return [total * message.count for total in totals]
 
 
@@ -41,7 +63,21 @@ def lower_bound(topology: Topology, collective: Collective, message: Message) ->
     Of the k members of a host, a pod or the cluster, k - 1 must pass on their value of each block
     for it to be reduced, and k - 1 must be given it for it to be gathered. A member of several
     ranks has a partial result to pass on, which must not be rounded.
+
+    In an all-to-all, each block must cross the link between its sender and its receiver.
     """
+    if collective is Collective.ALL_TO_ALL:
+        root = message.receiver if message.sender is None else message.sender
+        pod_sizes = [sum(map(len, pod)) for pod in topology.pods]
+        within = [
+            (1, len(topology.host_of(rank)), pod_sizes[topology.pod_index(rank)], topology.size)
+            for rank in (range(topology.size) if root is None else [root])
+        ]
+        totals = [
+            sum(column) * message.count * message.element_bytes
+            for column in zip(*within, strict=True)
+        ]
+        return [outer - inner for inner, outer in pairwise(totals)]
     groups_by_level = (
         [[1] * len(host) for host in topology.hosts],
         [[len(host) for host in pod] for pod in topology.pods],

@@ -16,7 +16,7 @@ from torch_ext.distributed.schedule import (
 from torch_ext.distributed.topology import Topology
 from torch_ext.distributed.verifier.ordering import Precedence
 from torch_ext.distributed.verifier.tree import Sums
-from torch_ext.distributed.verifier.wiring import Program
+from torch_ext.distributed.verifier.wiring import BlockName, Program
 
 # Other values are the numbers of Sums.
 _FINISHED = -1
@@ -24,6 +24,8 @@ _IN_FLIGHT = -2
 
 # Looking a member up on its enum is slow, and these are used millions of times.
 _INPUT, _OUTPUT, _STAGE, _PARTIAL = Buffer
+
+_Move = Copy | Reduce | Send | Receive
 
 _Read = tuple[int, int, int]
 """The reader's rank, and the times at which it starts and stops reading."""
@@ -41,7 +43,8 @@ class _Cell:
     def __init__(self, first_write: int) -> None:
         self.first_write = self.last_write = self.written = first_write
         """`written` is when the last write ends, which for a Receive is at its Finish."""
-        self.block = self.value = 0
+        self.block: BlockName = 0
+        self.value = 0
         self.reads: list[_Read] = []
         """Those since the last write."""
 
@@ -87,7 +90,7 @@ class Replay:
                 cell = cells[_OUTPUT].get(block)
                 if cell is None:
                     raise program.fault(None, f"no step writes OUTPUT block {block}")
-                if collective is not Collective.ALL_GATHER and cell.value != _FINISHED:
+                if collective.reduces and cell.value != _FINISHED:
                     cause = f"leaves rank {cell.value}'s input, unreduced, in OUTPUT block {block}"
                     raise program.fault(cell.last_write, cause)
 
@@ -112,18 +115,18 @@ class Replay:
         self._check_step(rank, step.blocks, step.target, (step.source,), in_place=False)
         if (step.target.buffer is _PARTIAL) != (step.source.buffer is _PARTIAL):
             raise _Fault("copies between PARTIAL and a buffer of another type")
-        values = self._read(rank, (rank, time, time), step.source, step.blocks)
+        values = self._read(rank, (rank, time, time), step.source, step)
         own_input = step.source.buffer is _INPUT and step.source.rank in (None, rank)
         if step.target.buffer is _OUTPUT and not own_input:
             self._destroy_input(rank, time, step.blocks)
-        self._write(rank, time, time, step.target, step.blocks, values)
+        self._write(rank, time, time, step.target, step, values)
 
     def _reduce(self, rank: int, time: int, step: Reduce) -> None:
         self._check_step(rank, step.blocks, step.target, step.sources, in_place=True)
-        if not step.sources or self._schedule.collective is Collective.ALL_GATHER:
+        if not step.sources or not self._schedule.collective.reduces:
             raise _Fault("has nothing to reduce")
         read = (rank, time, time)
-        operands = [self._read(rank, read, source, step.blocks) for source in step.sources]
+        operands = [self._read(rank, read, source, step) for source in step.sources]
         results = []
         previous, result = None, 0
         for block, values in zip(step.blocks, zip(*operands, strict=True), strict=True):
@@ -138,7 +141,7 @@ class Replay:
             results.append(result)
         if step.target.buffer is _OUTPUT:
             self._destroy_input(rank, time, step.blocks)
-        self._write(rank, time, time, step.target, step.blocks, results)
+        self._write(rank, time, time, step.target, step, results)
 
     def _start_transfer(
         self, program: Program, time: int, index: int, step: Send | Receive
@@ -149,9 +152,9 @@ class Replay:
             raise _Fault("the network reaches only a rank's own STAGE and PARTIAL")
         self._check_blocks(step.blocks)
         if isinstance(step, Send):
-            self._sent[rank][index] = self._read(rank, (rank, time, end), place, step.blocks)
+            self._sent[rank][index] = self._read(rank, (rank, time, end), place, step)
         else:
-            self._write(rank, time, end, place, step.blocks, [_IN_FLIGHT] * len(step.blocks))
+            self._write(rank, time, end, place, step, [_IN_FLIGHT] * len(step.blocks))
 
     def _finish(self, program: Program, index: int) -> None:
         for started in program.transfers[index]:
@@ -218,18 +221,22 @@ class Replay:
             if not self._schedule.shared or (buffer is _OUTPUT and not all_reduce):
                 raise _Fault(f"reads rank {owner}'s {buffer.name}, which is not shared")
 
-    def _read(self, rank: int, read: _Read, place: Place, blocks: Sequence[int]) -> list[int]:
+    def _read(self, rank: int, read: _Read, place: Place, step: _Move) -> list[int]:
         owner = rank if place.rank is None else place.rank
+        blocks, names = step.blocks, self._programs[rank].contents(step)
         if owner != rank:
             self._check_visible(rank, owner, place.buffer)
         keys = self._keys(owner, place, blocks)
         if place.buffer is _INPUT:
+            for name in names if names is not blocks else ():
+                if isinstance(name, tuple) and name[0] != owner:
+                    raise _Fault(f"wrong offset: takes rank {owner}'s INPUT for block {name}")
             return self._read_input(rank, read, owner, blocks)
 
         cells = self._cells[owner][place.buffer]
         values = []
         ordered = -1
-        for key, block in zip(keys, blocks, strict=True):
+        for key, block in zip(keys, names, strict=True):
             cell = cells.get(key)
             if cell is None:
                 raise _Fault(f"reads {_name(owner, place, key)}, which may still be unwritten")
@@ -270,10 +277,12 @@ class Replay:
             self._destroyed[rank][block] = time
 
     def _write(
-        self, rank: int, time: int, end: int, place: Place, blocks: Sequence[int], values: list[int]
+        self, rank: int, time: int, end: int, place: Place, step: _Move, values: list[int]
     ) -> None:
-        cells = self._cells[rank][place.buffer]
-        for key, block, value in zip(self._keys(rank, place, blocks), blocks, values, strict=True):
+        cells, names = self._cells[rank][place.buffer], self._programs[rank].contents(step)
+        for key, block, value in zip(
+            self._keys(rank, place, step.blocks), names, values, strict=True
+        ):
             cell = cells.get(key)
             if cell is None:
                 cell = cells[key] = _Cell(time)

@@ -11,12 +11,16 @@ from torch_ext.distributed.schedule import (
     STAGING_BYTES,
     TRANSFER_TAGS,
     Buffer,
+    Collective,
+    Copy,
     Finish,
     Receive,
+    Reduce,
     Schedule,
     Send,
     Signal,
     Wait,
+    routes,
 )
 from torch_ext.distributed.topology import Topology
 
@@ -25,6 +29,9 @@ MAX_LAG = 256
 
 _WIDEST_ELEMENT = 16
 _COMMON_FIELDS = ("collective", "stage_slots", "partial_slots", "depth", "chunk_bytes", "shared")
+
+BlockName = int | tuple[int, int]
+"""A block's number or, in an all-to-all, its sender and its receiver."""
 
 
 class ScheduleFault(Exception):
@@ -61,6 +68,12 @@ class Program:
 
     def transfer(self, index: int) -> Send | Receive:
         return cast("Send | Receive", self.steps[index])
+
+    def contents(self, step: Copy | Reduce | Send | Receive) -> Sequence[BlockName]:
+        """The step's blocks, by names that mean the same on every rank."""
+        if self.schedule.collective is Collective.ALL_TO_ALL:
+            return routes(self.rank, step)
+        return step.blocks
 
     def needs(self, time: int, programs: Sequence[Program]) -> Iterator[tuple[int, int]]:
         """The (rank, time) of each step that must have run before this one can end."""
@@ -112,6 +125,8 @@ def _check_fields(program: Program, first: Schedule) -> None:
         mine, theirs = getattr(schedule, field), getattr(first, field)
         if mine != theirs:
             raise program.fault(None, f"has {field}={mine!r}, but rank 0 has {theirs!r}")
+    if schedule.shared and schedule.collective is Collective.ALL_TO_ALL:
+        raise program.fault(None, "is shared, which an all-to-all cannot be")
     if not 1 <= schedule.depth <= MAX_LAG:
         raise program.fault(None, f"has depth {schedule.depth}, outside 1 to {MAX_LAG}")
     if min(schedule.stage_slots, schedule.partial_slots) < 0 or schedule.chunk_bytes < 1:
@@ -169,17 +184,19 @@ def _pair_transfers(
             unpaired[(is_send, *route)] = index
             continue
         program.partner[index], programs[peer].partner[partner] = partner, index
-        mine, theirs = _payload(step), _payload(programs[peer].transfer(partner))
+        mine, theirs = _payload(program, index), _payload(programs[peer], partner)
         if mine != theirs:
             raise program.fault(
                 index,
-                f"has blocks {list(mine[0])} in {mine[1].name}, but {programs[peer].name(partner)} "
-                f"has blocks {list(theirs[0])} in {theirs[1].name}",
+                f"has blocks {mine[0]} in {mine[1].name}, but {programs[peer].name(partner)} "
+                f"has blocks {theirs[0]} in {theirs[1].name}",
             )
 
 
-def _payload(step: Send | Receive) -> tuple[tuple[int, ...], Buffer]:
-    return tuple(step.blocks), (step.source if isinstance(step, Send) else step.target).buffer
+def _payload(program: Program, index: int) -> tuple[list[BlockName], Buffer]:
+    step = program.transfer(index)
+    place = step.source if isinstance(step, Send) else step.target
+    return list(program.contents(step)), place.buffer
 
 
 def _check_waits(program: Program, programs: Sequence[Program], topology: Topology) -> None:
