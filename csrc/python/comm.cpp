@@ -29,18 +29,14 @@ Place read_place(py::handle place, int own_rank) {
 }
 
 Step read_step(py::handle from, int own_rank) {
-  // In the order of Action.
-  constexpr std::string_view kClasses[] = {"Copy", "Reduce",  "Signal", "Wait",
-                                           "Send", "Receive", "Finish"};
   const auto name = field<std::string>(py::type::of(from), "__name__");
-  const auto* found = std::find(std::begin(kClasses), std::end(kClasses), name);
-  if (found == std::end(kClasses)) throw py::type_error(name + " is no step of a schedule");
+  const auto* found = std::find(std::begin(kActionNames), std::end(kActionNames), name);
+  if (found == std::end(kActionNames)) throw py::type_error(name + " is no step of a schedule");
 
-  Step step{static_cast<Action>(found - kClasses)};
+  Step step{static_cast<Action>(found - kActionNames)};
   const auto has = [&](const char* name) { return py::hasattr(from, name); };
   step.lag = field<int>(from, "lag");
   if (has("tag")) step.tag = field<int>(from, "tag");
-  if (has("back")) step.back = field<int>(from, "back");
   if (has("blocks")) step.blocks = field<std::vector<int>>(from, "blocks");
   if (has("peers")) step.peers = field<std::vector<int>>(from, "peers");
   if (has("peer")) step.peers = {field<int>(from, "peer")};

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import threading
 import time
+import typing
 from pathlib import Path
 
 import pytest
@@ -20,12 +21,12 @@ from ranks import run_layout
 import torch_ext.distributed
 from torch_ext._compat.collectives import all_gather_single, reduce_scatter_single
 from torch_ext.distributed import planner
-from torch_ext.distributed.schedule import Buffer, Collective, Place
+from torch_ext.distributed.schedule import Buffer, Collective, Place, Step
 from torch_ext.distributed.topology import Topology
 
 CSRC = Path(__file__).parents[2] / "csrc"
 ALLOCATORS = (torch.empty, torch_ext.distributed.empty)
-ACTIONS = ["Copy", "Reduce", "Signal", "Wait", "Send", "Receive", "Finish"]
+ACTIONS = typing.get_args(Step)
 GROUPS = [("aa", None), ("aaaaa", "halving"), ("aabb", None), ("abacb", "halving")]
 
 
@@ -69,7 +70,7 @@ def encode_schedule(schedule, rank):
     def step(s):
         has = {field.name: getattr(s, field.name) for field in dataclasses.fields(s)}
         return [
-            *(ACTIONS.index(type(s).__name__), s.lag, has.get("tag", 0), has.get("back", 0)),
+            *(ACTIONS.index(type(s)), s.lag, has.get("tag", 0)),
             *listed(has.get("blocks", ())),
             *listed([s.peer] if "peer" in has else has.get("peers", ())),
             *place(has.get("target", Place(Buffer.INPUT))),

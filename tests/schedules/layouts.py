@@ -45,3 +45,21 @@ def every_recipe(topology, names=None):
             yield Recipe(Collective.ALL_REDUCE, algorithms, replicated=True)
         if not one_host:
             yield Recipe(Collective.ALL_REDUCE, algorithms, replicated=True, shared=True)
+
+
+def rank_table(pods):
+    """Declares pods of hosts of ranks, in reverse order."""
+    hosts = [host for pod in pods for host in pod]
+    servers = [
+        {
+            "server_id": f"node-{host[0]}",
+            "device": [{"device_id": str(i), "rank_id": str(r)} for i, r in enumerate(host)],
+        }
+        for host in reversed(hosts)
+    ]
+    table = {"status": "completed", "version": "1.0", "server_count": str(len(hosts))}
+    if len(pods) > 1:
+        members = [[{"server_id": f"node-{host[0]}"} for host in pod] for pod in pods[::-1]]
+        listed = [{"super_pod_id": str(i), "server_list": m} for i, m in enumerate(members)]
+        table = {"status": "completed", "version": "1.2", "super_pod_list": listed}
+    return table | {"server_list": servers}

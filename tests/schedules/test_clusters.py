@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from expected import contributions, promised_sum
+from layouts import rank_table
 
 from torch_ext._compat.collectives import all_gather_single, reduce_scatter_single
 from torch_ext._extension import build_info
@@ -26,24 +27,11 @@ CLUSTERS = {
 @pytest.fixture
 def run_on(tmp_path):
     def run_on(pods, function, *arguments, algorithm=""):
-        """Runs `function` on pods of hosts of ranks, declared by a rank table in reverse order."""
-        hosts = [host for pod in pods for host in pod]
-        servers = [
-            {
-                "server_id": f"node-{host[0]}",
-                "device": [{"device_id": str(i), "rank_id": str(r)} for i, r in enumerate(host)],
-            }
-            for host in reversed(hosts)
-        ]
-        table = {"status": "completed", "version": "1.0", "server_count": str(len(hosts))}
-        if len(pods) > 1:
-            members = [[{"server_id": f"node-{host[0]}"} for host in pod] for pod in pods[::-1]]
-            listed = [{"super_pod_id": str(i), "server_list": m} for i, m in enumerate(members)]
-            table = {"status": "completed", "version": "1.2", "super_pod_list": listed}
+        """Runs `function` on pods of hosts of ranks."""
         path = tmp_path / "rank_table.json"
-        path.write_text(json.dumps(table | {"server_list": servers}))
+        path.write_text(json.dumps(rank_table(pods)))
         environment = {"TORCH_EXT_TOPOLOGY": str(path), "TORCH_EXT_ALGORITHM": algorithm}
-        size = sum(map(len, hosts))
+        size = sum(len(host) for pod in pods for host in pod)
         return run_ranks(size, function, *arguments, environment=environment, timeout=400)
 
     return run_on

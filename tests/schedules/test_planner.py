@@ -1,5 +1,6 @@
 import json
 
+import cpp_constants
 import pytest
 from layouts import every_recipe, uneven_layout
 
@@ -75,3 +76,8 @@ def test_the_models_pick_is_near_the_simulators_best(shape, count):
     best = min(seconds(recipe) for recipe in rivals if not recipe.shared)
     picked = recipe_for(topology, Collective.ALL_REDUCE, 4 * count * topology.size)
     assert seconds(picked) <= 1.25 * best
+
+
+def test_the_executor_has_the_constants_of_the_planner():
+    current = cpp_constants.HEADER.read_text() == cpp_constants.header_text()
+    assert current, "run tests/schedules/cpp_constants.py"

@@ -42,6 +42,9 @@ Start and end
     staging memory and signals outlive it, so it need not wait for its readers. With
     `Schedule.shared`, the executor also holds each rank back until all on its host have run their
     last step.
+
+The executor's C++ takes the constants and enums below from csrc/comm/schedule/constants.h. After
+changing one, run tests/schedules/cpp_constants.py, which writes that header.
 """
 
 import enum

@@ -177,12 +177,11 @@ void Executor::run_step(const Step& step, int64_t round) {
                                rounds_before_ + round + 1);
       break;
     case Action::Wait:
-      if (round < step.back) break;
       for (int peer : step.peers) {
         const int local_rank = peers_.members().local_rank_of(peer);
         peers_.await(call_, local_rank,
                      peers_.memory().control(local_rank).signals[step.tag].rounds,
-                     rounds_before_ + round - step.back + 1);
+                     rounds_before_ + round + 1);
       }
       break;
     case Action::Send:

@@ -65,7 +65,8 @@ class Executor {
   // Signals count rounds over the group's whole life, so they never need resetting.
   uint64_t rounds_before_ = 0;
 
-  StoreTuner tuners_[3][2][4];  // By collective, by whether its tensors are shared, and by size.
+  // By collective, by whether its tensors are shared, and by size.
+  StoreTuner tuners_[kCollectiveCount][2][4];
 
   // The collective in progress.
   Call call_{};

@@ -53,7 +53,7 @@ void Schedule::check_bounds(const Members& members) const {
     const Step& step = steps[index];
     const Action action = step.action;
     const bool signals = action == Action::Signal || action == Action::Wait;
-    require(step.lag >= 0 && step.back >= 0, "looks ahead");
+    require(step.lag >= 0, "looks ahead");
     require(step.tag >= 0 && step.tag < (signals ? kSignalTags : kTransferTags), "has a bad tag");
     for (int block : step.blocks) require(is_rank(block), "names a block that is not there");
     for (int peer : step.peers) {

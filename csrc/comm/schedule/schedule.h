@@ -5,22 +5,16 @@
 #include <cstdint>
 #include <vector>
 
+#include "comm/schedule/constants.h"
 #include "comm/schedule/members.h"
 
 namespace torch_ext::comm {
 
-constexpr int64_t kStagingBytes = 15 << 20;
 // A rank's staging memory starts with two areas of this size, which small collectives alternate
 // between. The size puts the main area at an offset of half a page, to avoid 4K aliasing: large
 // tensors start just past a page boundary, and a copy runs at half speed when its target is just
 // ahead of its source within their pages.
 constexpr int64_t kShortStagingBytes = 9 << 10;
-constexpr int kSignalTags = 64;
-constexpr int kTransferTags = 256;
-
-enum class Collective : uint8_t { ReduceScatter, AllGather, AllReduce };
-enum class Buffer : uint8_t { Input, Output, Stage, Partial };
-enum class Action : uint8_t { Copy, Reduce, Signal, Wait, Send, Receive, Finish };
 
 struct Place {
   Buffer buffer = Buffer::Input;
@@ -33,7 +27,7 @@ struct Place {
 // The fields that an action does not have are left empty.
 struct Step {
   Action action;
-  int lag = 0, tag = 0, back = 0;
+  int lag = 0, tag = 0;
   std::vector<int> blocks, peers;
   Place target;
   std::vector<Place> sources;
@@ -70,7 +64,7 @@ class ScheduleTable {
     int64_t from_bytes;
     Schedule schedule;
   };
-  std::array<std::vector<Choice>, 8> choices_;
+  std::array<std::vector<Choice>, 2 * kCollectiveCount> choices_;
 };
 
 }  // namespace torch_ext::comm

@@ -36,8 +36,8 @@ std::vector<int> numbers() {
 Place read_place() { return {Buffer(next()), int(next()), int(next())}; }
 
 Step read_step() {
-  return {Action(next()), int(next()), int(next()),  int(next()),
-          numbers(),      numbers(),   read_place(), list_of(read_place)};
+  return {Action(next()), int(next()),  int(next()),        numbers(),
+          numbers(),      read_place(), list_of(read_place)};
 }
 
 ScheduleTable read_schedule_table() {
