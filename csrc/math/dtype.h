@@ -7,70 +7,80 @@
 
 namespace torch_ext {
 
-enum class DType : uint8_t {
-  Bool,
-  UInt8,
-  Int8,
-  UInt16,
-  Int16,
-  UInt32,
-  Int32,
-  UInt64,
-  Int64,
-  // Only reductions across ranks take these four.
-  Float8E4M3,
-  Float8E4M3Fnuz,
-  Float8E5M2,
-  Float8E5M2Fnuz,
-  Float16,
-  BFloat16,
-  Float32,
-  Float64,
-  Complex64,
-  Complex128,
-};
+// The one table of dtypes: our name, torch's ScalarType, the category, and the size in bytes. Bool
+// counts as an integer, a byte that holds 0 or 1. Only reductions across ranks take Float8.
+// clang-format off
+#define TORCH_EXT_FOR_EACH_DTYPE(ROW)               \
+  ROW(Bool,           Bool,            Integer, 1)  \
+  ROW(UInt8,          Byte,            Integer, 1)  \
+  ROW(Int8,           Char,            Integer, 1)  \
+  ROW(UInt16,         UInt16,          Integer, 2)  \
+  ROW(Int16,          Short,           Integer, 2)  \
+  ROW(UInt32,         UInt32,          Integer, 4)  \
+  ROW(Int32,          Int,             Integer, 4)  \
+  ROW(UInt64,         UInt64,          Integer, 8)  \
+  ROW(Int64,          Long,            Integer, 8)  \
+  ROW(Float8E4M3,     Float8_e4m3fn,   Float8,  1)  \
+  ROW(Float8E4M3Fnuz, Float8_e4m3fnuz, Float8,  1)  \
+  ROW(Float8E5M2,     Float8_e5m2,     Float8,  1)  \
+  ROW(Float8E5M2Fnuz, Float8_e5m2fnuz, Float8,  1)  \
+  ROW(Float16,        Half,            Half,    2)  \
+  ROW(BFloat16,       BFloat16,        Half,    2)  \
+  ROW(Float32,        Float,           Float,   4)  \
+  ROW(Float64,        Double,          Float,   8)  \
+  ROW(Complex64,      ComplexFloat,    Complex, 8)  \
+  ROW(Complex128,     ComplexDouble,   Complex, 16)
+// clang-format on
 
-// Bool counts: it is a byte that holds 0 or 1.
-TORCH_EXT_HOST_DEVICE constexpr bool is_integer(DType dtype) { return dtype <= DType::Int64; }
+#define TORCH_EXT_ROW(name, ...) name,
+enum class DType : uint8_t { TORCH_EXT_FOR_EACH_DTYPE(TORCH_EXT_ROW) };
+#undef TORCH_EXT_ROW
 
-TORCH_EXT_HOST_DEVICE constexpr bool is_complex(DType dtype) {
-  return dtype == DType::Complex64 || dtype == DType::Complex128;
+enum class DTypeCategory { Integer, Float8, Half, Float, Complex };
+
+// This and size_of read the table packed into one constant, so a GPU kernel pays only a shift.
+template <DTypeCategory kCategory>
+TORCH_EXT_HOST_DEVICE constexpr bool is_of_category(DType dtype) {
+#define TORCH_EXT_ROW(name, torch, category, bytes) \
+  | uint32_t{DTypeCategory::category == kCategory} << int(DType::name)
+  constexpr uint32_t kMembers = 0 TORCH_EXT_FOR_EACH_DTYPE(TORCH_EXT_ROW);
+#undef TORCH_EXT_ROW
+  return kMembers >> int(dtype) & 1;
 }
 
+TORCH_EXT_HOST_DEVICE constexpr bool is_integer(DType dtype) {
+  return is_of_category<DTypeCategory::Integer>(dtype);
+}
 TORCH_EXT_HOST_DEVICE constexpr bool is_half(DType dtype) {
-  return dtype == DType::Float16 || dtype == DType::BFloat16;
+  return is_of_category<DTypeCategory::Half>(dtype);
+}
+TORCH_EXT_HOST_DEVICE constexpr bool is_complex(DType dtype) {
+  return is_of_category<DTypeCategory::Complex>(dtype);
 }
 
 TORCH_EXT_HOST_DEVICE constexpr int size_of(DType dtype) {
-  switch (dtype) {
-    case DType::Bool:
-    case DType::UInt8:
-    case DType::Int8:
-    case DType::Float8E4M3:
-    case DType::Float8E4M3Fnuz:
-    case DType::Float8E5M2:
-    case DType::Float8E5M2Fnuz:
-      return 1;
-    case DType::UInt16:
-    case DType::Int16:
-    case DType::Float16:
-    case DType::BFloat16:
-      return 2;
-    case DType::UInt32:
-    case DType::Int32:
-    case DType::Float32:
-      return 4;
-    case DType::Complex128:
-      return 16;
-    default:
-      return 8;
-  }
+#define TORCH_EXT_ROW(name, torch, category, bytes) \
+  | uint64_t{(bytes > 1) + (bytes > 2) + (bytes > 4) + (bytes > 8)} << 3 * int(DType::name)
+  constexpr uint64_t kLog2Sizes = 0 TORCH_EXT_FOR_EACH_DTYPE(TORCH_EXT_ROW);
+#undef TORCH_EXT_ROW
+  return 1 << (kLog2Sizes >> 3 * int(dtype) & 7);
 }
 
-// Towards zero, as bits that serve int64 and uint64. Beyond both, this gives what x86 does.
+// Rounds towards zero. The bits are right for both int64 and uint64. Outside their ranges the
+// result is INT64_MIN, as x86's conversion gives.
 TORCH_EXT_INLINE int64_t truncated(double x) {
   if (x >= 0x1p63 && x < 0x1p64) return static_cast<int64_t>(static_cast<uint64_t>(x));
   return x >= -0x1p63 && x < 0x1p63 ? static_cast<int64_t>(x) : INT64_MIN;
+}
+
+// Ends a switch over the dtypes that its caller has allowed. Any other is a bug of ours.
+[[noreturn]] TORCH_EXT_INLINE void unexpected_dtype() {
+#if defined(__CUDA_ARCH__)
+  __trap();
+  __builtin_unreachable();
+#else
+  __builtin_trap();
+#endif
 }
 
 // Calls visit(Tag<T>{}) with the C++ type of an integer dtype.
@@ -92,8 +102,10 @@ TORCH_EXT_INLINE decltype(auto) with_integer_type(DType dtype, Visit&& visit) {
       return visit(Tag<int32_t>{});
     case DType::UInt64:
       return visit(Tag<uint64_t>{});
-    default:
+    case DType::Int64:
       return visit(Tag<int64_t>{});
+    default:
+      unexpected_dtype();
   }
 }
 

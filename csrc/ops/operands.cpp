@@ -11,29 +11,18 @@ namespace torch_ext {
 
 std::string dtype_name(at::ScalarType type) { return std::string(c10::getDtypeNames(type).first); }
 
-DType kernel_dtype(const char* op, at::ScalarType type) {
-  using S = at::ScalarType;
+DType kernel_dtype(const char* op, at::ScalarType type, bool takes_float8) {
+#define TORCH_EXT_ROW(name, torch, category, bytes)                                           \
+  case at::ScalarType::torch:                                                                 \
+    if (takes_float8 || DTypeCategory::category != DTypeCategory::Float8) return DType::name; \
+    break;
   switch (type) {
-      // clang-format off
-    case S::Bool: return DType::Bool;
-    case S::Byte: return DType::UInt8;
-    case S::Char: return DType::Int8;
-    case S::UInt16: return DType::UInt16;
-    case S::Short: return DType::Int16;
-    case S::UInt32: return DType::UInt32;
-    case S::Int: return DType::Int32;
-    case S::UInt64: return DType::UInt64;
-    case S::Long: return DType::Int64;
-    case S::Half: return DType::Float16;
-    case S::BFloat16: return DType::BFloat16;
-    case S::Float: return DType::Float32;
-    case S::Double: return DType::Float64;
-    case S::ComplexFloat: return DType::Complex64;
-    case S::ComplexDouble: return DType::Complex128;
-    // clang-format on
+    TORCH_EXT_FOR_EACH_DTYPE(TORCH_EXT_ROW)
     default:
-      C10_THROW_ERROR(TypeError, c10::str(op, ": ", dtype_name(type), " is not supported"));
+      break;
   }
+#undef TORCH_EXT_ROW
+  C10_THROW_ERROR(TypeError, c10::str(op, ": ", dtype_name(type), " is not supported"));
 }
 
 void check_strided(const char* op, const char* name, const at::Tensor& tensor) {

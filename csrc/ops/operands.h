@@ -11,16 +11,26 @@
 
 namespace torch_ext {
 
+// The dispatch keys of a kernel that checks, allocates and computes. Under Meta it is the fake
+// kernel. Nested tensors reach it only to be refused in clear words.
+constexpr c10::DispatchKey kComputingKeys[] = {
+    c10::DispatchKey::CompositeExplicitAutograd, c10::DispatchKey::Meta,
+    c10::DispatchKey::CompositeImplicitAutogradNestedTensor};
+// Those of an overload that is written in terms of other ops. The last two have no default for it.
+constexpr c10::DispatchKey kCompositeKeys[] = {c10::DispatchKey::CompositeImplicitAutograd,
+                                               c10::DispatchKey::FuncTorchBatched,
+                                               c10::DispatchKey::Functionalize};
+
 // "float32", as users spell it.
 std::string dtype_name(at::ScalarType type);
 
-// Raises for a dtype that no kernel reads.
-DType kernel_dtype(const char* op, at::ScalarType type);
+// Raises for a dtype that the op's kernels do not read.
+DType kernel_dtype(const char* op, at::ScalarType type, bool takes_float8 = false);
 
 // Raises unless the tensor is an ordinary strided one.
 void check_strided(const char* op, const char* name, const at::Tensor& tensor);
 
-// As in torch, such a tensor may meet tensors on any device.
+// A 0-d CPU tensor. As in torch, it may be combined with tensors on any device.
 inline bool is_host_scalar(const at::Tensor& tensor) {
   return tensor.dim() == 0 && tensor.is_cpu();
 }

@@ -17,14 +17,6 @@ using reduce::Operator;
 // What the dispatcher passes for a `str`: std::string_view, or in old releases a class like it.
 using Text = decltype(c10::IValue().toStringView());
 
-DType element_of(const char* caller, c10::ScalarType type) {
-  if (type == c10::kFloat8_e4m3fn) return DType::Float8E4M3;
-  if (type == c10::kFloat8_e4m3fnuz) return DType::Float8E4M3Fnuz;
-  if (type == c10::kFloat8_e5m2) return DType::Float8E5M2;
-  if (type == c10::kFloat8_e5m2fnuz) return DType::Float8E5M2Fnuz;
-  return kernel_dtype(caller, c10::toRealValueType(type));
-}
-
 struct NamedOperator {
   std::string_view name;
   Operator op;
@@ -99,7 +91,7 @@ void reduce_ranks_into(const at::Tensor& x, Text op, double factor, const at::Te
 
 reduce::Reduction plan_reduction(const char* caller, c10::ScalarType type, std::string_view op,
                                  double factor, int64_t ranks) {
-  const DType element = element_of(caller, type);
+  const DType element = kernel_dtype(caller, c10::toRealValueType(type), /*takes_float8=*/true);
   for (const NamedOperator& named : kOperators) {
     if (named.name != op) continue;
     TORCH_CHECK_TYPE(is_integer(element)        ? named.on_bool.has_value()
