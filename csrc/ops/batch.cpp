@@ -7,12 +7,11 @@ namespace py = pybind11;
 
 namespace torch_ext {
 
-// The C++ header that gives the level includes another, which torch's wheels leave out.
 Batch::Batch() {
   const py::gil_scoped_acquire gil;
   static py::handle current_level;
   if (!current_level) {
-    py::object function = py::module_::import("torch._C._functorch").attr("maybe_current_level");
+    py::object function = py::module_::import("torch_ext._compat.vmap").attr("current_level");
     current_level = function.release();
   }
   const py::object level = current_level();

@@ -13,22 +13,10 @@ namespace {
 
 using torch::jit::Stack;
 
-// As Python's vectorcall gives them: the values of the keywords follow the positional ones.
-struct Arguments {
-  PyObject* const* values;
-  Py_ssize_t positional;
-  PyObject* keywords;  // A tuple of names, or null.
-
-  Py_ssize_t named() const { return keywords ? PyTuple_GET_SIZE(keywords) : 0; }
-
-  PyObject* find(const std::string& name) const {
-    for (Py_ssize_t i = 0; i < named(); ++i) {
-      if (PyUnicode_CompareWithASCIIString(PyTuple_GET_ITEM(keywords, i), name.c_str()) == 0) {
-        return values[positional + i];
-      }
-    }
-    return nullptr;
-  }
+struct Parameter {
+  std::string name;
+  c10::TypePtr type;
+  bool optional;
 };
 
 class Overload {
@@ -38,28 +26,20 @@ class Overload {
     for (const c10::Argument& argument : op_.schema().arguments()) {
       const auto optional = argument.real_type()->cast<c10::OptionalType>();
       const c10::TypePtr& type = optional ? optional->getElementType() : argument.real_type();
-      parameters_.push_back({&argument, type->kind(), optional != nullptr});
+      parameters_.push_back({argument.name(), type, optional != nullptr});
     }
   }
 
-  bool unpack(const Arguments& given, Stack& stack) const {
+  const std::vector<Parameter>& parameters() const { return parameters_; }
+
+  bool unpack(c10::ArrayRef<PyObject*> values, Stack& stack) const {
+    if (values.size() != parameters_.size()) return false;
     stack.clear();
-    stack.reserve(parameters_.size());
-    Py_ssize_t used = 0;
-    for (const Parameter& parameter : parameters_) {
-      const c10::Argument& declared = *parameter.declared;
-      const bool by_position = used < given.positional;
-      if (by_position && declared.kwarg_only()) return false;
-      if (PyObject* value = by_position ? given.values[used] : given.find(declared.name())) {
-        if (!push(parameter, value, stack)) return false;
-        ++used;
-      } else if (declared.default_value()) {
-        stack.push_back(*declared.default_value());
-      } else {
-        return false;
-      }
+    stack.reserve(values.size());
+    for (size_t i = 0; i < values.size(); ++i) {
+      if (!push(parameters_[i], values[i], stack)) return false;
     }
-    return used == given.positional + given.named();
+    return true;
   }
 
   PyObject* run(Stack& stack) const {
@@ -77,15 +57,9 @@ class Overload {
   }
 
  private:
-  struct Parameter {
-    const c10::Argument* declared;
-    c10::TypeKind kind;
-    bool optional;
-  };
-
   static bool push(const Parameter& parameter, PyObject* object, Stack& stack) {
     using Kind = c10::TypeKind;
-    const Kind kind = parameter.kind;
+    const Kind kind = parameter.type->kind();
     if (object == Py_None && parameter.optional) {
       stack.emplace_back();
     } else if (kind == Kind::TensorType && THPVariable_CheckExact(object)) {
@@ -120,9 +94,11 @@ PyObject* call(PyObject* capsule, PyObject* const* values, Py_ssize_t count, PyO
   HANDLE_TH_ERRORS
   const auto& state = *static_cast<State*>(PyCapsule_GetPointer(capsule, nullptr));
   if (!at::impl::torch_function_mode_enabled()) {
+    // The values of keyword arguments follow the positional ones.
+    const size_t all = count + (keywords ? PyTuple_GET_SIZE(keywords) : 0);
     Stack stack;
     for (const Overload& overload : state.overloads) {
-      if (overload.unpack({values, count, keywords}, stack)) return overload.run(stack);
+      if (overload.unpack({values, all}, stack)) return overload.run(stack);
     }
   }
   return PyObject_Vectorcall(state.general.ptr(), values, count, keywords);
@@ -130,6 +106,15 @@ PyObject* call(PyObject* capsule, PyObject* const* values, Py_ssize_t count, PyO
 }
 
 }  // namespace
+
+py::list parameters_of(const std::string& name, const std::string& overload) {
+  const Overload op(name, overload);
+  py::list all;
+  for (const Parameter& parameter : op.parameters()) {
+    all.append(py::make_tuple(parameter.name, parameter.type->str(), parameter.optional));
+  }
+  return all;
+}
 
 py::object direct_call(const std::string& name, const std::vector<std::string>& overloads,
                        py::object general) {

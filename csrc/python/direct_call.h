@@ -1,5 +1,5 @@
-// A quick way from Python into the dispatcher. Torch's own spends longer on parsing than a small op
-// does on its work, and throws an exception for each overload that does not fit.
+// The way from torch_ext's Python functions into the dispatcher. torch.ops spends longer on parsing
+// than a small op does on its work, and throws an exception for each overload that does not fit.
 #pragma once
 
 #include <torch/csrc/utils/pybind.h>
@@ -9,9 +9,13 @@
 
 namespace torch_ext {
 
-// A Python function that calls the first of these overloads that fits its arguments. It takes
-// plain tensors, numbers and dtypes, and passes every other call on to `general`.
+// A Python function that calls the first of these overloads that fits its arguments. All of them
+// must be given, in the schema's order: the names of keywords are not read. It takes plain tensors,
+// numbers and dtypes, and passes every other call on to `general`.
 pybind11::object direct_call(const std::string& name, const std::vector<std::string>& overloads,
                              pybind11::object general);
+
+// For each argument of the overload: its name, its type's name, and whether it may be None.
+pybind11::list parameters_of(const std::string& name, const std::string& overload);
 
 }  // namespace torch_ext

@@ -15,6 +15,7 @@ void bind(py::module_& module);
 
 PYBIND11_MODULE(_C, module) {
   module.def("direct_call", &direct_call);
+  module.def("parameters_of", &parameters_of);
   module.def("add_override", &add_override);
   module.def("enable_overrides", &enable_overrides);
   module.def("prefer_huge_pages", [](const at::Tensor& fresh) {

@@ -5,6 +5,7 @@ import random
 
 import numpy as np
 import torch
+from torch.autograd import gradcheck, gradgradcheck
 
 import torch_ext
 
@@ -48,6 +49,14 @@ def bits(x):
 def assert_same_bits(a, b):
     assert a.dtype == b.dtype and a.shape == b.shape
     assert torch.equal(bits(a), bits(b))
+
+
+def check_derivatives(function, *inputs):
+    inputs = [x.requires_grad_() for x in inputs]
+    # Complex inputs take four times as long, so they are checked along random directions.
+    fast = any(x.is_complex() for x in inputs)
+    assert gradcheck(function, inputs, check_forward_ad=True, fast_mode=fast)
+    assert gradgradcheck(function, inputs, check_fwd_over_rev=True, fast_mode=True)
 
 
 def widened(x):

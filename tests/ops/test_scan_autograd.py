@@ -3,22 +3,15 @@ import itertools
 import pytest
 import scan_reference as ref
 import torch
-from torch.autograd import gradcheck, gradgradcheck
+from torch.autograd import gradgradcheck
 
 import torch_ext
+from torch_ext._compat.version import TORCH
 
 pytestmark = pytest.mark.once
 
 OFFSETS = [None, [0, 0, 1, 4, 4]]
 DOUBLES = [torch.float64, torch.complex128]
-
-
-def check_derivatives(function, *inputs):
-    inputs = [x.requires_grad_() for x in inputs]
-    # Complex inputs take four times as long, so they are checked along random directions.
-    fast = any(x.is_complex() for x in inputs)
-    assert gradcheck(function, inputs, check_forward_ad=True, fast_mode=fast)
-    assert gradgradcheck(function, inputs, check_fwd_over_rev=True, fast_mode=True)
 
 
 def as_tensor(offsets, device):
@@ -39,7 +32,7 @@ def test_accumulating_scans(name, dtype, device):
             y = getattr(torch_ext, name)(x, 0, **options)
             return y.masked_fill(y.isinf(), 0)  # An exclusive log-sum starts at -inf.
 
-        check_derivatives(scan, torch.randn(4, 2, dtype=dtype, device=device))
+        ref.check_derivatives(scan, torch.randn(4, 2, dtype=dtype, device=device))
 
 
 @pytest.mark.parametrize("exclusive", [False, True])
@@ -47,7 +40,35 @@ def test_products_with_zeros(exclusive, device):
     x = torch.tensor(
         [[2, 0, 3, 4], [0, 2, 0, 3], [2, 3, 0, 0.0]], dtype=torch.float64, device=device
     )
-    check_derivatives(lambda x: torch_ext.cumprod(x, 1, exclusive=exclusive), x)
+    ref.check_derivatives(lambda x: torch_ext.cumprod(x, 1, exclusive=exclusive), x)
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, torch.float32, torch.float64, torch.complex64], ids=str
+)
+@pytest.mark.parametrize("low", [-1e30, -1e9, -1e4, -300])
+def test_equal_terms_share_a_gradient_however_far_from_zero(low, dtype, device):
+    x = torch.tensor([low, low, 0], dtype=dtype, device=device, requires_grad=True)
+    ones = torch.ones_like(x)
+    expected = torch.tensor([1.5, 0.5, 1], dtype=dtype, device=device)
+    for options in ({}, {"initial": -torch.inf}):
+
+        def scan(x, options=options):
+            return torch_ext.logcumsumexp(x, 0, **options)
+
+        torch.testing.assert_close(torch.autograd.grad(scan(x), x, ones)[0], expected)
+        torch.testing.assert_close(torch.func.jvp(scan, (x,), (ones,))[1], ones)
+
+
+def test_a_long_padded_row_has_the_gradient_that_it_has_alone(device):
+    x = torch.randn(3, 20_000, device=device)
+    x[0, :100] = -1e9
+    x.requires_grad_()
+    (together,) = torch.autograd.grad(torch_ext.logcumsumexp(x, 1).sum(), x)
+    torch.testing.assert_close(together[0, :100].sum().item(), 100.0)
+    assert torch.equal(
+        together[1], torch.autograd.grad(torch_ext.logcumsumexp(x[1], 0).sum(), x)[0][1]
+    )
 
 
 @pytest.mark.parametrize("name", ref.EXTREMA)
@@ -55,7 +76,7 @@ def test_extrema(name, device):
     for reverse, offsets in itertools.product([False, True], OFFSETS):
         options = {"reverse": reverse, "offsets": as_tensor(offsets, device)}
         x = torch.randn(3, 4, dtype=torch.float64, device=device)
-        check_derivatives(lambda x, options=options: ref.call(name, x, 1, **options), x)
+        ref.check_derivatives(lambda x, options=options: ref.call(name, x, 1, **options), x)
 
 
 @pytest.mark.parametrize("dtype", DOUBLES, ids=str)
@@ -77,16 +98,16 @@ def test_linear_scan(a, b, initial, offsets, reverse, dtype, device):
 
     inputs = [torch.randn(shape, dtype=dtype, device=device) for shape in (a, b, initial)]
     inputs[0].view(-1)[-1] *= len(a) < 2  # A zero gate.
-    check_derivatives(scan, *inputs)
+    ref.check_derivatives(scan, *inputs)
 
 
 def test_real_and_complex_operands_mix(device):
     real = torch.randn(5, dtype=torch.float64, device=device)
     other = torch.randn(5, dtype=torch.complex128, device=device)
-    check_derivatives(lambda a, b: torch_ext.linear_scan(a, b, 0), real, other)
-    check_derivatives(lambda a, b: torch_ext.linear_scan(a, b, 0), other, real)
-    check_derivatives(lambda b: torch_ext.linear_scan(0.5j, b, 0), real)
-    check_derivatives(lambda x: torch_ext.cumprod(x, 0, dtype=torch.complex128), real)
+    ref.check_derivatives(lambda a, b: torch_ext.linear_scan(a, b, 0), real, other)
+    ref.check_derivatives(lambda a, b: torch_ext.linear_scan(a, b, 0), other, real)
+    ref.check_derivatives(lambda b: torch_ext.linear_scan(0.5j, b, 0), real)
+    ref.check_derivatives(lambda x: torch_ext.cumprod(x, 0, dtype=torch.complex128), real)
 
 
 @pytest.mark.parametrize("name", list(ref.DTYPES))
@@ -159,7 +180,7 @@ def test_a_sum_keeps_no_tensor_for_its_backward_and_a_product_notices_a_change()
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.__version__ < "2.11", reason="needs a newer compiled autograd")
+@pytest.mark.skipif(TORCH < (2, 11), reason="needs a newer compiled autograd")
 def test_compiled_autograd_gives_the_same_bits_and_tells_flags_apart(device):
     def gradients(x, initial, reverse):
         options = {"reverse": reverse, "offsets": torch.tensor([0, 1, len(x)], device=device)}

@@ -6,6 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import torch_ext
+from torch_ext._compat.version import TORCH
 
 pytestmark = pytest.mark.once
 
@@ -20,6 +21,7 @@ def samples(device):
     offsets = torch.tensor([0, 2, 5], device=device)
     indices = torch.tensor([0, 0, 2, 3, 3], device=device)
     flags = {"reverse": True, "offsets": offsets}
+    stream = {"reset": draw(5, 3) < 0.3, "return_final": True, **flags}
     return {
         "cumsum": (ops.cumsum.default, (draw(5, 3).t(), 1), {"exclusive": True, **flags}),
         "cumsum of integers": (ops.cumsum.default, (offsets.int(), 0), {}),
@@ -29,6 +31,23 @@ def samples(device):
         "cummin": (ops.cummin.default, (draw(5), -1), {}),
         "linear_scan": (ops.linear_scan.default, (draw(3), draw(5, 3), 0, draw(2, 3)), flags),
         "linear_scan by a number": (ops.linear_scan.Scalar, (0.5, draw(5), 0), {}),
+        "a stream": (ops.cumprod.final, (draw(5, 3), 0), {"initial": draw(3), **stream}),
+        "linear_scan's stream": (ops.linear_scan.final, (draw(3), draw(5, 3), 0, draw(3)), stream),
+        "_softmax_correction": (
+            ops._softmax_correction.default,
+            (
+                draw(5),
+                draw(5).detach() + 40,
+                draw(5).detach() + 40,
+                0,
+                False,
+                True,
+                None,
+                None,
+                None,
+            ),
+            {},
+        ),
         "lengths_to_offsets": (ops.lengths_to_offsets.default, (offsets,), {}),
         "out": (ops.cumsum.out, (draw(5).detach(), 0), {"out": draw(5).detach()}),
         "_recurrence": (
@@ -91,7 +110,7 @@ def test_dim_may_be_a_tensor(device):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.__version__ < "2.11", reason="older torch does not trace item()")
+@pytest.mark.skipif(TORCH < (2, 11), reason="older torch does not trace item()")
 def test_a_tensor_dim_compiles():
     compiled = torch.compile(torch_ext.cumsum, fullgraph=True, backend="aot_eager")
     x = torch.rand(3, 4)

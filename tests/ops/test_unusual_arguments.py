@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 import torch_ext
 from torch_ext.graph.table import OPS
 
-NAMES = [op.name for op in OPS if not op.name.startswith("_")]
+NAMES = [op.name for op in OPS if op.family in ("gcd", "scan") and not op.name.startswith("_")]
 pytestmark = [
     pytest.mark.once,
     pytest.mark.parametrize("name", NAMES),
@@ -79,9 +79,10 @@ def draw_arguments(rng, name, device="cpu"):
         arguments = {key: operand(dtypes) for key in ("x", "a", "b") if key in parameters}
         arguments |= {"dim": dim, "offsets": ref.draw_offsets(rng, shape[dim], device)}
         arguments |= {k: rng.random() < 0.5 for k in ("exclusive", "reverse") if k in parameters}
+        arguments["reset"] = ~operand([torch.bool])
         if "initial" in parameters:
             del shape[dim]
-            arguments["initial"] = operand(dtypes)
+            arguments["initial"] = operand([arguments["x"].dtype] if "x" in arguments else dtypes)
     if "out" in parameters:
         arguments["out"] = torch.zeros_like(getattr(torch_ext, name)(**arguments))
     return arguments
@@ -95,7 +96,7 @@ def test_views_subclasses_and_inference_mode_change_no_bit(name, device):
     function = getattr(torch_ext, name)
     for rng in ref.draws(name, "forms", 60):
         arguments = draw_arguments(rng, name, device)
-        for key in ("offsets", "initial", "out"):
+        for key in ("offsets", "reset", "initial", "out"):
             if rng.random() < 0.5:
                 arguments.pop(key, None)
         keys = tensor_names(arguments)
@@ -133,29 +134,37 @@ def test_wrong_python_types_are_refused_by_name(name):
     function = getattr(torch_ext, name)
     for key, parameter in inspect.signature(function).parameters.items():
         for value in ["0", [0], *[None] * (parameter.default is parameter.empty)]:
-            for call in (function, getattr(torch.ops.torch_ext, name)):
-                with pytest.raises(TypeError, match=f"^{name}: {key} must be .*, not \\w+$"):
-                    call(**arguments | {key: value})
+            with pytest.raises(TypeError, match=f"^{name}: {key} must be .*, not \\w+$"):
+                function(**arguments | {key: value})
+            if value is not None:
+                with pytest.raises(RuntimeError, match=f"torch_ext::{name}"):
+                    getattr(torch.ops.torch_ext, name)(**arguments | {key: value})
 
 
 def test_any_mix_of_dtypes_is_taken_or_refused_by_the_op(name):
     every = [*ref.DTYPES["cumsum"], torch.float8_e5m2, torch.complex32]
-    refusals = []
+    function, refusals = getattr(torch_ext, name), []
     for rng in ref.draws(name, "dtypes", 100):
         arguments = draw_arguments(rng, name)
         key, dtype = rng.choice(tensor_names(arguments)), rng.choice(every)
         arguments[key] = arguments[key].to(dtype)
         try:
-            got = getattr(torch_ext, name)(**arguments)
+            got = function(**arguments)
         except (TypeError, OverflowError) as error:
             refusals.append(str(error))
-        else:
-            assert got is arguments.get("out", got)
+            continue
+        out = arguments.pop("out", None)
+        assert out is None or got is out
+        dense = arguments | {key: arguments[key].contiguous() for key in tensor_names(arguments)}
+        expected = function(**dense, **({} if out is None else {"dtype": out.dtype}))
+        for result, wanted in zip(tree_leaves(got), tree_leaves(expected), strict=True):
+            assert result.dtype == wanted.dtype
+            np.testing.assert_equal(result.tolist(), wanted.tolist())
     assert 0 < len(refusals) < 100
     assert all(re.match(f"{name}: .*(int|float|complex|bool)", words) for words in refusals)
 
 
-def test_torch_ops_takes_the_same_names_and_torchscript_still_finds_it(name):
+def test_torch_ops_takes_the_same_names(name):
     arguments = draw_arguments(random.Random(2), name)
     arguments.pop("out", None)
     op, expected = getattr(torch.ops.torch_ext, name), getattr(torch_ext, name)(**arguments)
@@ -165,4 +174,25 @@ def test_torch_ops_takes_the_same_names_and_torchscript_still_finds_it(name):
         for wrong in ({**arguments, "axis": 0}, dict(list(arguments.items())[1:])):
             with pytest.raises(RuntimeError, match="torch_ext::"):
                 call(**wrong)
-    assert torch.jit._builtins._find_builtin(op.op) == f"torch_ext::{name}"
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.* deprecated")
+def test_torchscript_compiles_a_call(name):
+    arguments = draw_arguments(random.Random(2), name)
+    arguments.pop("out", None)
+    parameters = ", ".join(f"{key}: {type(value).__name__}" for key, value in arguments.items())
+    call = f"torch.ops.torch_ext.{name}({', '.join(f'{key}={key}' for key in arguments)})"
+    scripted = torch.jit.CompilationUnit(f"def run({parameters}):\n    return {call}\n").run
+    assert f"torch_ext::{name}" in str(scripted.graph)
+    results = scripted(**arguments), getattr(torch_ext, name)(**arguments)
+    np.testing.assert_equal(*(tree_leaves(result)[0].tolist() for result in results))
+
+
+def test_out_works_under_functionalize(name):
+    arguments = draw_arguments(random.Random(3), name)
+    function, out = getattr(torch_ext, name), arguments.pop("out", None)
+    options = {} if out is None else {"out": out}
+    got = torch.func.functionalize(lambda given: function(**given))(arguments | options)
+    expected = tree_leaves(function(**arguments))[0].tolist()
+    np.testing.assert_equal(tree_leaves(got)[0].tolist(), expected)
+    assert out is None or np.array_equal(out.tolist(), expected, equal_nan=True)

@@ -75,6 +75,7 @@ _ALL = (
     Op("lengths_to_offsets", "scan", onnx="lengths_to_offsets", axis=-1),
     Op("_recurrence", "scan"),
     Op("_softmax_sum", "scan"),
+    Op("_softmax_correction", "scan"),
     Op("_record_sum", "scan"),
 )
 OPS = tuple(op for op in _ALL if op.family in build_info.families)

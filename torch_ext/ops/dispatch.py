@@ -1,6 +1,5 @@
-"""Makes `torch.ops.torch_ext.*` quick to call, and clear about an argument of the wrong type."""
+"""How the public functions call their ops: quickly, and with a clear error for a wrong type."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,9 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from torch._ops import OpOverload
 from torch.compiler import is_dynamo_compiling
-from torch.jit._builtins import _register_builtin
 
 from torch_ext._extension import _C, build_info, left_out
 
@@ -18,7 +15,7 @@ NUMBERS: Any = (int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool
 # By a schema's type: its name in a message, and what torch may take for it besides tensors.
 _TYPES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "Tensor": ("a tensor", lambda value: False),
-    "number": ("a Python number", lambda value: isinstance(value, NUMBERS)),
+    "Scalar": ("a Python number", lambda value: isinstance(value, NUMBERS)),
     "int": ("an int", lambda value: hasattr(value, "__index__")),
     "bool": ("a bool", lambda value: hasattr(value, "__bool__")),
     "ScalarType": ("a torch.dtype", lambda value: isinstance(value, (torch.dtype, int))),
@@ -26,17 +23,35 @@ _TYPES: dict[str, tuple[str, Callable[[Any], bool]]] = {
 }
 
 
-def operator(family: str, name: str, overload: str | None = None) -> Any:
+@dataclass(frozen=True)
+class Operator:
+    """Two ways to call an op. Both take every argument of its schema, in the schema's order."""
+
+    name: str
+    traceable: Callable[..., Any]  # From torch.ops.
+    direct: Callable[..., Any]  # Spares plain tensors the parsing that torch.ops does.
+
+
+def operator(family: str, name: str, overload: str | None = None) -> Operator:
     """Returns an op, or one of its overloads. If this build lacks it, calls say so."""
     if family not in build_info.families:
-        return _Missing(family, name)
-    packet = _quickened(name)
-    return packet if overload is None else getattr(packet, overload)
+
+        def refuse(*arguments: Any, **options: Any) -> NoReturn:
+            raise left_out(family, name)
+
+        return Operator(name, refuse, refuse)
+
+    packet = getattr(torch.ops.torch_ext, name)
+    op = getattr(packet, overload) if overload else packet
+    overloads = [
+        "" if each == "default" else each for each in ([overload] if overload else op.overloads())
+    ]
+    direct = _C.direct_call(f"torch_ext::{name}", overloads, _checking_types(name, overloads, op))
+    return Operator(name, op, direct)
 
 
-def quick(op: Any) -> Callable[..., Any]:
-    """The op without its Python wrapper, which only Dynamo needs."""
-    return op if is_dynamo_compiling() else op._op
+def quick(op: Operator) -> Callable[..., Any]:
+    return op.traceable if is_dynamo_compiling() else op.direct
 
 
 def as_python(value: Any) -> Any:
@@ -44,51 +59,24 @@ def as_python(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-@dataclass(frozen=True)
-class _Missing:
-    family: str
-    name: str
-
-    def _op(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise left_out(self.family, self.name)
-
-    __call__ = _op
-
-
-@functools.cache
-def _quickened(name: str) -> Any:
-    """Puts `_C.direct_call` in front of the function that each of these objects wraps."""
-    packet, qualified = getattr(torch.ops.torch_ext, name), f"torch_ext::{name}"
-    overloads = [getattr(packet, overload) for overload in packet.overloads()]
-    for op, choices in [(packet, overloads), *((overload, [overload]) for overload in overloads)]:
-        names = [choice._schema.overload_name for choice in choices]
-        direct = _C.direct_call(qualified, names, _checked(name, choices, op._op))
-        direct.__module__, op._op = op._op.__module__, direct
-    _register_builtin(packet._op, qualified)  # TorchScript knows an op by that function.
-    return packet
-
-
-def _checked(
-    name: str, overloads: Sequence[OpOverload], call: Callable[..., Any]
+def _checking_types(
+    name: str, overloads: Sequence[str], op: Callable[..., Any]
 ) -> Callable[..., Any]:
     """Torch would answer a wrong type with a page of schemas, and take None for any tensor."""
-    types: dict[str, list[str]] = defaultdict(list)
-    for argument in (argument for op in overloads for argument in op._schema.arguments):
-        kind = argument.real_type
-        if isinstance(kind, torch.OptionalType):
-            types[argument.name] += [str(kind.getElementType()), "None"]
-        else:
-            types[argument.name].append(str(kind).replace("SymInt", "int"))
+    types = defaultdict(set)
+    for overload in overloads:
+        for key, kind, is_optional in _C.parameters_of(f"torch_ext::{name}", overload):
+            types[key] |= {kind.replace("SymInt", "int"), *["None"] * is_optional}
     allowed = {key: [_TYPES[kind] for kind in _TYPES if kind in types[key]] for key in types}
 
-    def checked(*arguments: Any, **options: Any) -> Any:
+    def call(*arguments: Any, **options: Any) -> Any:
         for key, value in (*zip(allowed, arguments, strict=False), *options.items()):
-            if hasattr(value, "__torch_function__") or key not in allowed:
+            if hasattr(value, "__torch_function__"):
                 continue
             if not any(takes(value) for _, takes in allowed[key]):
                 wanted = " or ".join(words for words, _ in allowed[key])
                 given = "None" if value is None else type(value).__name__
                 raise TypeError(f"{name}: {key} must be {wanted}, not {given}")
-        return call(*arguments, **options)
+        return op(*arguments, **options)
 
-    return checked
+    return call

@@ -5,10 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ext.ops.dispatch import as_python, operator, quick
-
-# In older releases, torch.ops may refuse a Python int of 2^63 or more.
-_TAKES_UINT64 = torch.__version__ >= "2.11"
+from torch_ext._compat.numbers import as_op_argument
+from torch_ext.ops.dispatch import Operator, as_python, operator, quick
 
 
 def gcd(
@@ -29,7 +27,7 @@ def gcd(
         OverflowError: If a Python int does not fit the tensor's dtype, or a result does not fit a
             narrower `dtype` or `out`.
     """
-    return _call(_gcd, "gcd", a, b, dtype, out)
+    return _call(_gcd, a, b, dtype, out)
 
 
 def lcm(
@@ -43,7 +41,7 @@ def lcm(
         OverflowError: If a result does not fit its dtype; a wider `dtype` or `out` may hold it. On
             a GPU this is a device-side assertion.
     """
-    return _call(_lcm, "lcm", a, b, dtype, out)
+    return _call(_lcm, a, b, dtype, out)
 
 
 def _as_operand(name: str, value: Any) -> Any:
@@ -51,15 +49,15 @@ def _as_operand(name: str, value: Any) -> Any:
     if isinstance(value, int) and not -(2**63) <= value < 2**63:
         if not 0 < value < 2**64:
             raise OverflowError(f"{name}: {value} does not fit any integer dtype")
-        return value if _TAKES_UINT64 else torch.tensor(value, dtype=torch.uint64, device="cpu")
+        return as_op_argument(value)
     return value
 
 
-def _call(op: Any, name: str, a: Any, b: Any, dtype: torch.dtype | None, out: Any) -> Tensor:
+def _call(op: Operator, a: Any, b: Any, dtype: torch.dtype | None, out: Any) -> Tensor:
     if not isinstance(a, Tensor):
-        a = _as_operand(name, a)
+        a = _as_operand(op.name, a)
     if not isinstance(b, Tensor):
-        b = _as_operand(name, b)
+        b = _as_operand(op.name, b)
     return quick(op)(a, b, dtype=dtype) if out is None else quick(op)(a, b, dtype=dtype, out=out)
 
 

@@ -1,14 +1,12 @@
 """Prefix scans. `cumsum` describes the arguments that they share."""
 
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_ext.ops.dispatch import NUMBERS, as_python, operator, quick
-
-_IS_OLD = torch.__version__ < "2.11"
+from torch_ext._compat.return_types import values_and_indices
+from torch_ext.ops.dispatch import NUMBERS, Operator, as_python, operator, quick
 
 
 def cumsum(
@@ -18,9 +16,12 @@ def cumsum(
     exclusive: bool = False,
     reverse: bool = False,
     offsets: Tensor | None = None,
+    reset: Tensor | None = None,
+    initial: Tensor | complex | None = None,
+    return_final: bool = False,
     dtype: torch.dtype | None = None,
     out: Tensor | None = None,
-) -> Tensor:
+) -> Any:
     """Returns the running sum along `dim`. With no flags it is `torch.cumsum`.
 
     Args:
@@ -30,12 +31,19 @@ def cumsum(
         reverse: Runs from the last element to the first.
         offsets: n + 1 int32 or int64 boundaries along `dim`, from 0 to its length, as in
             `cu_seqlens`. The scan restarts at each.
+        reset: A bool tensor that broadcasts to the result. Where it is true, nothing that was
+            scanned earlier counts, `initial` included.
+        initial: The state before each segment, which is never rounded to the result's dtype. It
+            broadcasts to the result's shape without `dim`, or has all its dimensions and one entry
+            per segment along `dim`.
+        return_final: Returns `(output, final)`, where `final` is the state after each segment, in
+            double precision or as an integer. It can be the next call's `initial`.
         dtype: What `x` is cast to first, and the result's dtype. By default integers give int64.
         out: Where to write the result. It may be `x`, and its dtype stands in for `dtype`.
     """
-    if out is None:
-        return quick(_cumsum)(x, _axis("cumsum", dim), exclusive, reverse, offsets, dtype)
-    return quick(_cumsum_out)(x, _axis("cumsum", dim), exclusive, reverse, offsets, dtype, out=out)
+    return _accumulate(
+        _cumsum, x, dim, exclusive, reverse, offsets, dtype, reset, initial, return_final, out
+    )
 
 
 def cumprod(
@@ -45,14 +53,15 @@ def cumprod(
     exclusive: bool = False,
     reverse: bool = False,
     offsets: Tensor | None = None,
+    reset: Tensor | None = None,
+    initial: Tensor | complex | None = None,
+    return_final: bool = False,
     dtype: torch.dtype | None = None,
     out: Tensor | None = None,
-) -> Tensor:
+) -> Any:
     """Returns the running product, which is infinite or NaN only where the true one is."""
-    if out is None:
-        return quick(_cumprod)(x, _axis("cumprod", dim), exclusive, reverse, offsets, dtype)
-    return quick(_cumprod_out)(
-        x, _axis("cumprod", dim), exclusive, reverse, offsets, dtype, out=out
+    return _accumulate(
+        _cumprod, x, dim, exclusive, reverse, offsets, dtype, reset, initial, return_final, out
     )
 
 
@@ -63,38 +72,45 @@ def logcumsumexp(
     exclusive: bool = False,
     reverse: bool = False,
     offsets: Tensor | None = None,
+    reset: Tensor | None = None,
+    initial: Tensor | complex | None = None,
+    return_final: bool = False,
     dtype: torch.dtype | None = None,
     out: Tensor | None = None,
-) -> Tensor:
+) -> Any:
     """Returns `log(cumsum(exp(x)))` with no overflow. Elements of -inf get a zero gradient."""
-    if out is None:
-        return quick(_logcumsumexp)(
-            x, _axis("logcumsumexp", dim), exclusive, reverse, offsets, dtype
-        )
-    return quick(_logcumsumexp_out)(
-        x, _axis("logcumsumexp", dim), exclusive, reverse, offsets, dtype, out=out
+    return _accumulate(
+        _logcumsumexp, x, dim, exclusive, reverse, offsets, dtype, reset, initial, return_final, out
     )
 
 
 def cummax(
-    x: Tensor, dim: int | Tensor, *, reverse: bool = False, offsets: Tensor | None = None
+    x: Tensor,
+    dim: int | Tensor,
+    *,
+    reverse: bool = False,
+    offsets: Tensor | None = None,
+    reset: Tensor | None = None,
 ) -> torch.return_types.cummax:
     """Returns the running maximum and its index along `dim`.
 
     As in torch, NaN beats every number, and of equal values the one scanned last wins.
     """
-    return _named(
-        torch.return_types.cummax, quick(_cummax)(x, _axis("cummax", dim), reverse, offsets)
-    )
+    pair = quick(_cummax)(x, _axis("cummax", dim), reverse, offsets, reset)
+    return values_and_indices(torch.return_types.cummax, pair)
 
 
 def cummin(
-    x: Tensor, dim: int | Tensor, *, reverse: bool = False, offsets: Tensor | None = None
+    x: Tensor,
+    dim: int | Tensor,
+    *,
+    reverse: bool = False,
+    offsets: Tensor | None = None,
+    reset: Tensor | None = None,
 ) -> torch.return_types.cummin:
     """Returns the running minimum and its index along `dim`, by the rules of `cummax`."""
-    return _named(
-        torch.return_types.cummin, quick(_cummin)(x, _axis("cummin", dim), reverse, offsets)
-    )
+    pair = quick(_cummin)(x, _axis("cummin", dim), reverse, offsets, reset)
+    return values_and_indices(torch.return_types.cummin, pair)
 
 
 def linear_scan(
@@ -105,23 +121,34 @@ def linear_scan(
     initial: Tensor | complex | None = None,
     reverse: bool = False,
     offsets: Tensor | None = None,
-) -> Tensor:
+    reset: Tensor | None = None,
+    return_final: bool = False,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Any:
     """Returns `h`, where `h[t] = a[t] * h[t - 1] + b[t]` along `dim`.
 
     Args:
         a: The gates: a number, or a tensor that broadcasts with `b`.
         b: The terms.
         dim: An axis of the result.
-        initial: The state before each segment; zero by default. It broadcasts to the result's
-            shape without `dim`, or has all its dimensions and one entry per segment along `dim`.
+        initial: As for `cumsum`; zero by default. It promotes with `a` and `b`.
         reverse: Computes `h[t] = a[t] * h[t + 1] + b[t]` instead.
         offsets: As for `cumsum`.
+        reset: As for `cumsum`. Where it is true, `h` is `b`, whatever the gate.
+        return_final: As for `cumsum`.
+        dtype: The result's dtype, in place of the promoted one. No operand is cast to it.
+        out: Where to write the result. It may be `b`, and its dtype stands in for `dtype`.
     """
-    if initial is not None and isinstance(b, Tensor):
-        initial = _as_state(as_python(initial), b)
-    return quick(_linear_scan)(
-        as_python(a), b, _axis("linear_scan", dim), initial, reverse, offsets
-    )
+    if initial is not None:
+        # Between tensors with no dimensions, a float64 state would widen the result.
+        is_narrow = isinstance(b, Tensor) and b.dim() == 0 and dtype is None and out is None
+        keeps_dtype = is_narrow and (b.is_floating_point() or b.is_complex())
+        initial = _as_state(initial, b, b.dtype if keeps_dtype else torch.float64)
+    arguments = as_python(a), b, _axis("linear_scan", dim), initial, reverse, offsets, reset, dtype
+    if out is None and return_final is False:
+        return quick(_linear_scan)(*arguments)
+    return _with_options(_linear_scan, arguments, return_final, out)
 
 
 def lengths_to_offsets(lengths: Tensor) -> Tensor:
@@ -134,25 +161,48 @@ def lengths_to_offsets(lengths: Tensor) -> Tensor:
     return quick(_lengths_to_offsets)(lengths)
 
 
-class _Extrema(NamedTuple):
-    values: Tensor
-    indices: Tensor
+def _accumulate(
+    op: Operator,
+    x: Tensor,
+    dim: Any,
+    exclusive: bool,
+    reverse: bool,
+    offsets: Tensor | None,
+    dtype: torch.dtype | None,
+    reset: Tensor | None,
+    initial: Any,
+    return_final: bool,
+    out: Tensor | None,
+) -> Any:
+    if type(dim) is not int:
+        dim = _axis(op.name, dim)
+    if initial is not None:
+        initial = _as_state(initial, x, torch.int64)
+    if out is None and return_final is False:
+        return quick(op)(x, dim, exclusive, reverse, offsets, dtype, reset, initial)
+    arguments = x, dim, exclusive, reverse, offsets, dtype, reset, initial
+    return _with_options(_ALL_OVERLOADS[op.name], arguments, return_final, out)
 
 
-def _named(kind: Any, pair: tuple[Tensor, Tensor]) -> Any:
-    # In older releases, Dynamo puts the whole pair into the first field of torch's own type.
-    return _Extrema(*pair) if _IS_OLD and torch.compiler.is_dynamo_compiling() else kind(pair)
+def _with_options(op: Operator, arguments: tuple[Any, ...], return_final: Any, out: Any) -> Any:
+    """Each of these two arguments selects an overload by being there."""
+    options = {"return_final": return_final} if return_final else {}
+    return quick(op)(*arguments, **options, **({} if out is None else {"out": out}))
 
 
-def _as_state(value: Any, b: Tensor) -> Any:
-    """A number gets no dimensions, so it keeps its precision, yet does not widen the result."""
+def _as_state(value: Any, operand: Any, dtype: torch.dtype) -> Any:
+    """Turns a number into a tensor with no dimensions, of `dtype` if that is of the right sort."""
+    value = as_python(value)
     if not isinstance(value, NUMBERS):
         return value
-    dtype = b.dtype if b.dim() == 0 and (b.is_floating_point() or b.is_complex()) else torch.float64
     if isinstance(value, complex):
+        dtype = torch.complex128 if dtype == torch.int64 else dtype
         dtype = torch.promote_types(dtype, torch.complex64)
+    elif dtype == torch.int64 and isinstance(value, (float, torch.SymFloat)):
+        dtype = torch.float64
     # Some other devices have no doubles, and they compute on the CPU anyway.
-    return torch.full((), value, dtype=dtype, device=b.device if b.is_cuda else "cpu")
+    on_gpu = isinstance(operand, Tensor) and operand.is_cuda
+    return torch.full((), value, dtype=dtype, device=operand.device if on_gpu else "cpu")
 
 
 def _axis(name: str, dim: Any) -> Any:
@@ -166,12 +216,11 @@ def _axis(name: str, dim: Any) -> Any:
     return dim.item()
 
 
-_op = partial(operator, "scan")
-_cumsum, _cumsum_out = _op("cumsum", "default"), _op("cumsum", "out")
-_cumprod, _cumprod_out = _op("cumprod", "default"), _op("cumprod", "out")
-_logcumsumexp, _logcumsumexp_out = _op("logcumsumexp", "default"), _op("logcumsumexp", "out")
-_cummax, _cummin = _op("cummax", "default"), _op("cummin", "default")
-_linear_scan = _op("linear_scan")
-_lengths_to_offsets = _op("lengths_to_offsets", "default")
-# Compiled backward graphs call these.
-_DERIVATIVES = _op("_recurrence"), _op("_softmax_sum"), _op("_record_sum")
+_cumsum = operator("scan", "cumsum", "default")
+_cumprod = operator("scan", "cumprod", "default")
+_logcumsumexp = operator("scan", "logcumsumexp", "default")
+_ALL_OVERLOADS = {name: operator("scan", name) for name in ("cumsum", "cumprod", "logcumsumexp")}
+_cummax = operator("scan", "cummax", "default")
+_cummin = operator("scan", "cummin", "default")
+_linear_scan = operator("scan", "linear_scan")
+_lengths_to_offsets = operator("scan", "lengths_to_offsets", "default")

@@ -7,16 +7,17 @@
 // that accepts the result's dtype is used. Each is named with the type that it accumulates in:
 // Real, Complex<Real>, Signed or Unsigned. The build reads these names too, and compiles the CPU's
 // loops for each into an object file of its own.
-#define TORCH_EXT_SCANS(ROW)                                                    \
-  ROW(Sum, Sum<Unsigned>, DoubleSum<Real>, DoubleSum<Complex<Real>>, Sum<Real>, \
-      Sum<Complex<Real>>)                                                       \
-  ROW(CheckedSum, CheckedSum<Signed>)                                           \
-  ROW(Product, IntegerProduct<Unsigned>, Product<Real>, Product<Complex<Real>>) \
-  ROW(Maximum, Extremum<Signed>, Extremum<Real>)                                \
-  ROW(Minimum, Extremum<Signed>, Extremum<Real>)                                \
-  ROW(RecordSum, RecordSum<Real>)                                               \
-  ROW(LogSum, LogSum<Real>, LogSum<Complex<Real>>)                              \
-  ROW(SoftmaxSum, SoftmaxSum<Real>, SoftmaxSum<Complex<Real>>)                  \
+#define TORCH_EXT_SCANS(ROW)                                                        \
+  ROW(Sum, Sum<Unsigned>, DoubleSum<Real>, DoubleSum<Complex<Real>>, Sum<Real>,     \
+      Sum<Complex<Real>>)                                                           \
+  ROW(CheckedSum, CheckedSum<Signed>)                                               \
+  ROW(Product, IntegerProduct<Unsigned>, Product<Real>, Product<Complex<Real>>)     \
+  ROW(Maximum, Extremum<Signed>, Extremum<Real>)                                    \
+  ROW(Minimum, Extremum<Signed>, Extremum<Real>)                                    \
+  ROW(RecordSum, RecordSum<Real>)                                                   \
+  ROW(LogSum, LogSum<Real>, LogSum<Complex<Real>>)                                  \
+  ROW(SoftmaxSum, SoftmaxSum<Real>, SoftmaxSum<Complex<Real>>)                      \
+  ROW(SoftmaxCorrection, SoftmaxCorrection<Real>, SoftmaxCorrection<Complex<Real>>) \
   ROW(Recurrence, Recurrence<Real>, Recurrence<Complex<Real>>)
 
 namespace torch_ext {

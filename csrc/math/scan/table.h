@@ -7,6 +7,7 @@
 #include "math/scan/log_sum.h"
 #include "math/scan/product.h"
 #include "math/scan/recurrence.h"
+#include "math/scan/softmax_correction.h"
 #include "math/scan/sum.h"
 
 namespace torch_ext {

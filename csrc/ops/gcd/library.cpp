@@ -9,6 +9,7 @@
 
 #include "ops/batch.h"
 #include "ops/gcd/call.h"
+#include "ops/operands.h"
 
 namespace torch_ext::gcd {
 namespace {
@@ -101,7 +102,7 @@ struct Overloads {
   static void define(torch::Library& library) {
     using Key = c10::DispatchKey;
     const auto add = [&](const char* overload, const char* operands, const char* ending,
-                         auto function, std::initializer_list<Key> keys) {
+                         auto function, c10::ArrayRef<Key> keys) {
       const std::string name = c10::str(kName, overload);
       // A result's strides follow the order of an operand's.
       library.def(c10::str(name, "(", operands, ", *, ScalarType? dtype=None", ending).c_str(),
@@ -110,20 +111,16 @@ struct Overloads {
     };
     const char* returns = ") -> Tensor";
     const char* writes = ", Tensor(a!) out) -> Tensor(a!)";
-    // Nested tensors reach the kernel only to be refused in clear words.
-    const auto primitive = {Key::CompositeExplicitAutograd, Key::Meta,
-                            Key::CompositeImplicitAutogradNestedTensor};
-    const auto composite = {Key::CompositeImplicitAutograd, Key::FuncTorchBatched};
     // torch.ops tries these in turn. In this order no tensor is ever offered to a Scalar, whose
     // refusal would print it.
-    add("", "Tensor a, Tensor b", returns, &kernel<Tensor>, primitive);
-    add(".out", "Tensor a, Tensor b", writes, &into<Tensor>, composite);
-    add(".Tensor_Scalar", "Tensor a, Scalar b", returns, &kernel<Scalar>, primitive);
-    add(".Tensor_Scalar_out", "Tensor a, Scalar b", writes, &into<Scalar>, composite);
-    add(".Scalar_Tensor", "Scalar a, Tensor b", returns, &swapped, composite);
-    add(".Scalar_Tensor_out", "Scalar a, Tensor b", writes, &swapped_into, composite);
-    add(".Scalar", "Scalar a, Scalar b", returns, &numbers, composite);
-    add(".Scalar_out", "Scalar a, Scalar b", writes, &numbers_into, composite);
+    add("", "Tensor a, Tensor b", returns, &kernel<Tensor>, kComputingKeys);
+    add(".out", "Tensor a, Tensor b", writes, &into<Tensor>, kCompositeKeys);
+    add(".Tensor_Scalar", "Tensor a, Scalar b", returns, &kernel<Scalar>, kComputingKeys);
+    add(".Tensor_Scalar_out", "Tensor a, Scalar b", writes, &into<Scalar>, kCompositeKeys);
+    add(".Scalar_Tensor", "Scalar a, Tensor b", returns, &swapped, kCompositeKeys);
+    add(".Scalar_Tensor_out", "Scalar a, Tensor b", writes, &swapped_into, kCompositeKeys);
+    add(".Scalar", "Scalar a, Scalar b", returns, &numbers, kCompositeKeys);
+    add(".Scalar_out", "Scalar a, Scalar b", writes, &numbers_into, kCompositeKeys);
     library.impl(kName, torch::dispatch(Key::FuncTorchBatched, &vectorize));
     library.impl(c10::str(kName, ".Tensor_Scalar").c_str(),
                  torch::dispatch(Key::FuncTorchBatched, &vectorize_with_number));
