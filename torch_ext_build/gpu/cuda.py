@@ -18,9 +18,10 @@ from torch_ext_build.gpu.toolchain import (
 
 INSTALL_PREFIX = Path("/usr/local")
 
-# Machine code also runs on later minor versions, and compute_90's PTX on everything newer.
+# Machine code also runs on later minor versions, and PTX on everything newer.
 DEFAULT_ARCHITECTURES = (75, 80, 90, 100, 120)
-PTX_ARCHITECTURE = 90
+# The kernels use no instruction newer than this architecture's, so its PTX serves all later ones.
+PTX_ARCHITECTURE = 80
 
 _WAY_OUT = "Set CUDA_HOME to a matching toolkit"
 
@@ -62,19 +63,31 @@ def _default_architectures(nvcc: Path, flavour: TorchFlavour) -> list[str]:
     chosen = sorted(supported & {*DEFAULT_ARCHITECTURES, *too_old})
     if not chosen:
         raise BuildError(f"{nvcc} lists no usable architecture; set TORCH_CUDA_ARCH_LIST")
-    ptx = min(PTX_ARCHITECTURE, chosen[-1])
-    return [f"{n // 10}.{n % 10}{'+PTX' if n == ptx else ''}" for n in chosen]
+    return [f"{n // 10}.{n % 10}{'+PTX' if n == chosen[-1] else ''}" for n in chosen]
 
 
-def _architecture_flags(nvcc: Path, flavour: TorchFlavour) -> list[str]:
+def _targets(nvcc: Path, flavour: TorchFlavour) -> list[str]:
+    """As nvcc names them: sm_90 is machine code, and compute_90 is PTX."""
     asked = settings.items("TORCH_CUDA_ARCH_LIST")
     if asked == ["native"] and not flavour.visible:
         raise BuildError("TORCH_CUDA_ARCH_LIST is native, but no GPU is visible")
     names = ";".join(asked or _default_architectures(nvcc, flavour))
     try:
-        return _compat.cuda_architecture_flags(names)
+        flags = _compat.cuda_architecture_flags(names)
     except ValueError as error:
         raise BuildError(f"TORCH_CUDA_ARCH_LIST is {names}: {error}") from None
+    return [flag.rpartition("code=")[2] for flag in flags]
+
+
+def _group_by_ptx(targets: list[str]) -> dict[str, list[str]]:
+    """Each PTX to compile, and the targets made from it. Most of nvcc's time goes into the PTX."""
+    groups: dict[str, list[str]] = {}
+    for target in targets:
+        kind, _, number = target.partition("_")
+        # A target with a suffix, as in sm_90a, is asked for as it is.
+        ptx = f"compute_{min(int(number), PTX_ARCHITECTURE) if number.isdigit() else number}"
+        groups.setdefault(ptx, []).append(ptx if kind == "compute" else target)
+    return {ptx: sorted(set(group)) for ptx, group in groups.items()}
 
 
 def _host_compiler_flags() -> list[str]:
@@ -91,16 +104,16 @@ def find(flavour: TorchFlavour) -> Toolchain:
     extension = _compat.cuda_extension(root)
     # Torch's own headers are given only to the sources that include them.
     headers = [path for path in extension.include_dirs if path not in cpp_extension.include_paths()]
-    gencode = _architecture_flags(nvcc, flavour)
+    groups = _group_by_ptx(_targets(nvcc, flavour))
     return Toolchain(
         name="cuda",
         root=root,
-        architectures=[flag.rpartition("code=")[2] for flag in gencode],
+        architectures=[target for group in groups.values() for target in group],
         compiler=[
             *device_compiler(nvcc),
             *_host_compiler_flags(),
             *cpp_extension.COMMON_NVCC_FLAGS,
-            *gencode,
+            *(f"-gencode=arch={ptx},code=[{','.join(group)}]" for ptx, group in groups.items()),
             # Fused in one inlined copy of an operator and not in another, a multiply and an add
             # would make a scan's bits depend on its layout.
             "--fmad=false",
