@@ -1,6 +1,7 @@
-"""The GPU kernels beside torch, CUB and a copy."""
+"""The GPU kernels beside torch, CUB and a copy. A brief run has time for the first groups only."""
 
 import ctypes
+import dataclasses
 import itertools
 import math
 import random
@@ -8,7 +9,8 @@ import shutil
 import statistics
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -16,14 +18,14 @@ import torch
 from torch import Tensor
 
 import torch_ext
-from bench.harness import Result, Settings, dtype_name
+from bench import gpu_cases
+from bench.gpu_cases import OPS, Function, Op, Shape, assert_agrees, outputs_of
+from bench.harness import Group, Result, Settings, dtype_name, run_groups
+from bench.scan_cases import associative_scan
 from torch_ext._extension import build_info
-from torch_ext._idioms import values_of
 
 MIB = 2**20
-Function = Callable[[Tensor], object]
 
-# Each shape is scanned along its middle axis; -1 takes up the rest of the bytes.
 LAYOUTS = {
     "one line": [(1, -1, 1)],
     "few long rows": [(4, -1, 1)],
@@ -35,114 +37,103 @@ LAYOUTS = {
 
 
 def run(settings: Settings) -> Iterator[Result]:
-    if not torch.cuda.is_available() or build_info.gpu == "none":
-        print("The gpu suite needs a GPU, and a build for it")
-        return
-    print(f"GPU: {torch.cuda.get_device_name()}", flush=True)
-    groups = {
-        "GPU cumsum of 2^28, against CUB": against_cub,
-        **{f"GPU cumsum, {name}": partial(large_sums, shapes) for name, shapes in LAYOUTS.items()},
-        "GPU cumsum, drawn shapes": drawn_sums,
-        "GPU cumsum, reverse or exclusive": flagged_sums,
-        "GPU cumsum, against torch.compile": compiled_sums,
-        "GPU cumsum, below 64 MiB": small_sums,
-        "GPU cumsum, segments against none": segments,
-        **{f"GPU {name}": partial(others, name) for name in ("cumprod", "logcumsumexp", "cummax")},
-        "GPU linear_scan, against cumsum": linear_scans,
-        "GPU gcd int32": partial(gcds, torch.int32),
-        "GPU gcd int64": partial(gcds, torch.int64),
-        "GPU reduce_ranks": reductions,
-    }
-    for group, results in groups.items():
-        if settings.wants(group):
-            yield from results(group, settings, settings.random(group))
+    if settings.device != "cpu":
+        if not torch.cuda.is_available() or build_info.gpu == "none":
+            print("The gpu suite needs a GPU, and a build for it")
+            return
+        print(f"GPU: {torch.cuda.get_device_name()}", flush=True)
+    groups: dict[str, Group] = {f"GPU {name}": partial(every_op, op) for name, op in OPS.items()}
+    if "scan" in build_info.families:
+        groups["GPU cumsum of 2^28, against CUB"] = against_cub
+        groups["GPU cumsum, below 64 MiB"] = small_sums
+    if "scan" in build_info.families and not settings.quick:
+        groups |= {f"GPU cumsum, {name}": partial(large_sums, s) for name, s in LAYOUTS.items()}
+        groups["GPU cumsum, drawn shapes"] = drawn_sums
+        groups["GPU cumsum, segments against none"] = segments
+        if not settings.tiny:
+            groups["GPU scans, against torch.compile"] = compiled_scans
+    yield from run_groups(settings, groups)
 
 
-def seconds_per_call(function: Function, inputs: Iterator[Tensor], calls: int) -> float:
+def seconds_per_call(function: Function, inputs: Iterator[Sequence[Tensor]], calls: int) -> float:
+    operands = next(inputs)
+    if not operands[0].is_cuda:  # A rehearsal.
+        started = time.perf_counter()
+        function(*operands)
+        return time.perf_counter() - started
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     # This call keeps the GPU busy while the first timed one is being launched.
     if calls > 1:
-        function(next(inputs))
+        function(*operands)
     start.record()
-    for x in itertools.islice(inputs, calls):
-        function(x)
+    for operands in itertools.islice(inputs, calls):
+        function(*operands)
     end.record()
     end.synchronize()
     return start.elapsed_time(end) / 1000 / calls
 
 
 def race(
-    group: str,
-    case: str,
-    x: Tensor,
-    ours: Function,
-    peers: Mapping[str, Function],
-    *,
-    copied_bytes: int | None = None,
-    rival: bool = True,
+    group: str, case: str, operands: Sequence[Tensor], ours: Function, peers: Mapping[str, Function]
 ) -> Result:
-    """Medians of five turns. Calls rotate among copies of `x`, so that it is not in the cache."""
-    copied_bytes = 2 * x.nbytes if copied_bytes is None else copied_bytes
-    copies = min(256 * MIB // x.nbytes, 4)
-    inputs = itertools.cycle([x, *(x.clone() for _ in range(copies - 1))])
-    functions = {"ours": ours, **peers, "copy": torch.clone}
-    # The first call also warms up. One that takes this long needs no second.
+    """Medians of five turns. Calls rotate among copies, so that no operand is in the cache."""
+    x, got = operands[0], outputs_of(ours(*operands))
+    assert_agrees(got, ours(*(operand.cpu() for operand in operands)))
+    moved_bytes = sum(tensor.nbytes for tensor in (*operands, *got))
+    copies = [[t.clone() for t in operands] for _ in range(min(256 * MIB // x.nbytes, 4) - 1)]
+    inputs = itertools.cycle([operands, *copies])
+    functions = {"ours": ours, **peers, "copy": lambda x, *others: x.clone()}
+    # The first call also warms up. One that takes this long needs no second, unless it compiles.
     times = {name: [seconds_per_call(f, inputs, 1)] for name, f in functions.items()}
     for name, function in functions.items():
-        if times[name][0] < 0.5:
+        if times[name][0] < 0.5 or "compile" in name:
             times[name] = [seconds_per_call(function, inputs, 1)]
     for _, (name, function) in itertools.product(range(5), functions.items()):
         if (latest := times[name][-1]) < 0.02:
             calls = min(math.ceil(0.003 / latest), 100)
             times[name].append(seconds_per_call(function, inputs, calls))
     median = {name: statistics.median(each[-5:]) for name, each in times.items()}
-    copy = median["copy"] * copied_bytes / (2 * x.nbytes)
+    copy = median["copy"] * moved_bytes / (2 * x.nbytes)
     note = f"{copy / median['ours']:.0%} of copy bandwidth" if x.nbytes >= 63 * MIB else ""
-    case = f"{dtype_name(x.dtype)} {tuple(x.shape)} {case}".strip()
-    return Result(group, case, median["ours"], {p: median[p] for p in peers}, copy, note, rival)
+    return Result(group, case, median["ours"], {p: median[p] for p in peers}, copy, note)
 
 
-def draw(shape: tuple[int, ...], dtype: torch.dtype, size: int) -> Tensor:
+def draw(settings: Settings, shape: Sequence[int], dtype: torch.dtype, size: int) -> Tensor:
     """About `size` bytes."""
-    rest = math.ceil(size / dtype.itemsize / -math.prod(shape))
-    shape = tuple(rest if extent < 0 else extent for extent in shape)
-    if dtype.is_floating_point:
-        return torch.randn(shape, dtype=dtype, device="cuda")
-    return torch.randint(100, shape, dtype=dtype, device="cuda")
+    if settings.tiny:
+        shape = [min(extent, 9) for extent in shape]
+    rest = math.ceil(settings.size(size) / dtype.itemsize / -math.prod(shape))
+    return gpu_cases.draw([rest if n < 0 else n for n in shape], dtype, settings.device)
 
 
-def check(name: str, x: Tensor) -> None:
-    """A few lines, the last among them, against the CPU kernel."""
-    lines = (slice(-2, None), slice(2**22), slice(-2, None))
-    function = getattr(torch_ext, name)
-    got, expected = values_of(function(x, 1))[lines], values_of(function(x[lines].cpu(), 1))
-    torch.testing.assert_close(got.cpu(), expected)
+def race_op(
+    op: Op, group: str, settings: Settings, shape: Shape, dtype: torch.dtype, size: int
+) -> Iterator[Result]:
+    with settings.case(f"{group}: {dtype_name(dtype)} {shape}, {size} bytes"):
+        operands = op.operands(draw(settings, shape, dtype, size))
+        case = f"{dtype_name(dtype)} {tuple(operands[0].shape)}"
+        yield race(group, case, operands, op.ours, op.rivals)
 
 
-def race_scan(group: str, name: str, x: Tensor) -> Result:
-    check(name, x)
-    ours, theirs = (partial(getattr(module, name), dim=1) for module in (torch_ext, torch))
-    outputs = ours(x) if name == "cummax" else [ours(x)]
-    copied_bytes = x.nbytes + sum(output.nbytes for output in outputs)
-    return race(group, "", x, ours, {"torch": theirs}, copied_bytes=copied_bytes)
+def every_op(op: Op, group: str, settings: Settings, rng: random.Random) -> Iterator[Result]:
+    for dtype, shape in itertools.product(op.dtypes, op.shapes):
+        yield from race_op(op, group, settings, shape, dtype, 128 * MIB)
 
 
 def against_cub(group: str, settings: Settings, rng: random.Random) -> Iterator[Result]:
-    if torch.version.hip or not shutil.which("nvcc"):
+    from torch.utils.cpp_extension import CUDA_HOME
+
+    nvcc = shutil.which(f"{CUDA_HOME}/bin/nvcc") or shutil.which("nvcc")
+    if settings.device == "cpu" or torch.version.hip or not nvcc:
+        print(f"{group}: left out, since it needs an NVIDIA GPU and nvcc")
         return
     with tempfile.TemporaryDirectory() as folder:
         flags = ["-O3", "-arch=native", "-shared", "-Xcompiler=-fPIC", "-o", f"{folder}/cub.so"]
-        subprocess.run(["nvcc", *flags, Path(__file__).with_name("cub_scan.cu")], check=True)
+        subprocess.run([nvcc, *flags, Path(__file__).with_name("cub_scan.cu")], check=True)
         scan = ctypes.CDLL(f"{folder}/cub.so").cub_cumsum
-    pointer = ctypes.c_void_p
-    scan.argtypes = [
-        pointer,
-        ctypes.POINTER(ctypes.c_size_t),
-        *[pointer] * 2,
-        ctypes.c_int,
-        pointer,
-    ]
-    x, size = draw((-1,), torch.float32, 2**30), ctypes.c_size_t()
+    pointer, size_pointer = ctypes.c_void_p, ctypes.POINTER(ctypes.c_size_t)
+    scan.argtypes = [pointer, size_pointer, pointer, pointer, ctypes.c_int, pointer]
+    x, size = draw(settings, (-1,), torch.float32, 2**30), ctypes.c_size_t()
     scan(None, size, None, None, len(x), None)
     scratch = x.new_empty(size.value, dtype=torch.uint8)
 
@@ -151,104 +142,57 @@ def against_cub(group: str, settings: Settings, rng: random.Random) -> Iterator[
         assert scan(scratch.data_ptr(), size, x.data_ptr(), y.data_ptr(), len(x), stream) == 0
         return y
 
-    torch.testing.assert_close(torch_ext.cumsum(x, 0), cub(x), atol=1, rtol=0)
-    yield race(group, "", x, partial(torch_ext.cumsum, dim=0), {"CUB": cub})
-
-
-def large_sums(
-    shapes: list[tuple[int, ...]], group: str, settings: Settings, rng: random.Random
-) -> Iterator[Result]:
-    dtypes = [torch.float32, torch.bfloat16, torch.int64]
-    for shape, dtype, size in itertools.product(shapes, dtypes, [64 * MIB, 512 * MIB]):
-        # With so few lines, torch would take many seconds on the larger size.
-        if (size == 64 * MIB or not 1 < shape[2] < 64 or dtype == torch.float32) and (
-            not settings.quick or dtype == torch.float32
-        ):
-            yield race_scan(group, "cumsum", draw(shape, dtype, size))
-
-
-def drawn_sums(group: str, settings: Settings, rng: random.Random) -> Iterator[Result]:
-    for _ in range(4 if settings.quick else 16):
-        length, inner = round(2 ** rng.uniform(1, 14)), round(2 ** max(rng.uniform(-5, 10), 0))
-        dtype = rng.choice([torch.float32, torch.float16, torch.float64, torch.int32])
-        yield race_scan(group, "cumsum", draw((-1, length, inner), dtype, 256 * MIB))
-
-
-def flagged_sums(group: str, settings: Settings, rng: random.Random) -> Iterator[Result]:
-    idioms = {
-        "reverse": lambda x: x.flip(1).cumsum(1).flip(1),
-        "exclusive": lambda x: x.cumsum(1) - x,
-    }
-    for shape in [(1, -1, 1), (-1, 1024, 1), (1, -1, 4096)]:
-        x = draw(shape, torch.float32, 256 * MIB)
-        for flag, idiom in idioms.items():
-            ours = partial(torch_ext.cumsum, dim=1, **{flag: True})
-            torch.testing.assert_close(ours(x), idiom(x), atol=1, rtol=0)
-            yield race(group, flag, x, ours, {"torch": idiom})
-
-
-def compiled_sums(group: str, settings: Settings, rng: random.Random) -> Iterator[Result]:
-    for shape in [] if settings.quick else [(1, -1, 1), (-1, 1024, 1), (1, -1, 4), (1, -1, 4096)]:
-        x = draw(shape, torch.float32, 256 * MIB)
-        torch.compiler.reset()
-        ours = partial(torch_ext.cumsum, dim=1)
-        theirs = torch.compile(lambda x: x.cumsum(1), dynamic=False)
-        torch.testing.assert_close(ours(x), theirs(x), atol=2, rtol=0)
-        yield race(group, "", x, ours, {"torch.compile": theirs})
+    assert_agrees(cub(x), torch_ext.cumsum(x, 0), tolerance=1e-3)
+    yield race(group, "float32", [x], partial(torch_ext.cumsum, dim=0), {"CUB": cub})
 
 
 def small_sums(group: str, settings: Settings, rng: random.Random) -> Iterator[Result]:
     for size in [2**12, 2**18, 2**22, 2**24]:
         for shape in [(1, -1, 1), (-1, 32, 1), (-1, 1024, 1), (1, -1, 256), (1, 8, -1)]:
-            yield race_scan(group, "cumsum", draw(shape, torch.float32, size))
+            yield from race_op(OPS["cumsum"], group, settings, shape, torch.float32, size)
+
+
+def large_sums(
+    shapes: list[Shape], group: str, settings: Settings, rng: random.Random
+) -> Iterator[Result]:
+    op = OPS["cumsum"]
+    for shape, dtype, size in itertools.product(shapes, op.dtypes, [64 * MIB, 512 * MIB]):
+        # With so few lines, torch would take many seconds on the larger size.
+        if size == 64 * MIB or not 1 < shape[2] < 64 or dtype == torch.float32:
+            yield from race_op(op, group, settings, shape, dtype, size)
+
+
+def drawn_sums(group: str, settings: Settings, rng: random.Random) -> Iterator[Result]:
+    for _ in range(16):
+        length, inner = round(2 ** rng.uniform(1, 14)), round(2 ** max(rng.uniform(-5, 10), 0))
+        dtype = rng.choice([torch.float32, torch.float16, torch.float64, torch.int32])
+        yield from race_op(OPS["cumsum"], group, settings, (-1, length, inner), dtype, 256 * MIB)
 
 
 def segments(group: str, settings: Settings, rng: random.Random) -> Iterator[Result]:
-    whole = partial(torch_ext.cumsum, dim=1)
+    whole = {"whole": lambda x, offsets: torch_ext.cumsum(x, 1)}
+
+    def ours(x: Tensor, offsets: Tensor) -> Tensor:
+        return torch_ext.cumsum(x, 1, offsets=offsets)
+
     for shape, mean in itertools.product([(1, -1, 1), (1, -1, 128)], [64, 4000]):
-        x = draw(shape, torch.float32, 256 * MIB)
-        offsets = torch.randint(x.size(1), (x.size(1) // mean + 2,), device="cuda").sort().values
-        offsets[0], offsets[-1] = 0, x.size(1)
-        ours = partial(whole, offsets=offsets)
-        yield race(group, f"mean length {mean}", x, ours, {"whole": whole}, rival=False)
+        case = f"float32 {shape}, mean length {mean}"
+        with settings.case(f"{group}: {case}"):
+            x = draw(settings, shape, torch.float32, 256 * MIB)
+            offsets = torch.randint(x.size(1), (x.size(1) // mean + 2,), device=x.device).sort()[0]
+            offsets[0], offsets[-1] = 0, x.size(1)
+            yield dataclasses.replace(race(group, case, [x, offsets], ours, whole), rival=False)
 
 
-def others(name: str, group: str, settings: Settings, rng: random.Random) -> Iterator[Result]:
-    for shape in [(1, -1, 1), (-1, 1024, 1), (-1, 32, 1), (1, -1, 4096), (-1, 64, 1024)]:
-        x = draw(shape, torch.float32, 64 * MIB)
-        yield race_scan(group, name, 1 + x / 1000 if name == "cumprod" else x)
-
-
-def linear_scans(group: str, settings: Settings, rng: random.Random) -> Iterator[Result]:
-    for shape, dtype in itertools.product(
-        [(-1, 2048, 1), (-1, 2048, 1024)], [torch.float32, torch.bfloat16]
-    ):
-        x = draw(shape, dtype, 256 * MIB)
-        ours = partial(torch_ext.linear_scan, torch.rand_like(x), dim=1)
-        peers = {"cumsum": partial(torch_ext.cumsum, dim=1)}
-        yield race(group, "", x, ours, peers, copied_bytes=3 * x.nbytes, rival=False)
-
-
-def gcds(
-    dtype: torch.dtype, group: str, settings: Settings, rng: random.Random
-) -> Iterator[Result]:
-    top = torch.iinfo(dtype).max
-    for bound, other_shape in [(top, (4096, 4096)), (top, (4096, 1)), (2**20, (4096, 4096))]:
-        x = torch.randint(bound, (4096, 4096), dtype=dtype, device="cuda")
-        other = torch.randint(bound, other_shape, dtype=dtype, device="cuda")
-        ours, theirs = partial(torch_ext.gcd, other), partial(torch.gcd, other)
-        assert torch.equal(ours(x), theirs(x))
-        case = f"with {other_shape}, {(bound - 1).bit_length()} bits"
-        copied_bytes = 2 * x.nbytes + other.nbytes
-        yield race(group, case, x, ours, {"torch": theirs}, copied_bytes=copied_bytes)
-
-
-def reductions(group: str, settings: Settings, rng: random.Random) -> Iterator[Result]:
-    if "comm" not in build_info.families:
-        return
-    for ranks, dtype in itertools.product([8, 64], [torch.float32, torch.bfloat16]):
-        x = draw((ranks, -1), dtype, 256 * MIB)
-        ours, theirs = torch.ops.torch_ext.reduce_ranks, partial(torch.sum, dim=0)
-        torch.testing.assert_close(ours(x), theirs(x), atol=1e-4, rtol=2**-7)
-        copied_bytes = x.nbytes + x[0].nbytes
-        yield race(group, "", x, ours, {"torch.sum": theirs}, copied_bytes=copied_bytes)
+def compiled_scans(group: str, settings: Settings, rng: random.Random) -> Iterator[Result]:
+    mode = "generic" if settings.device == "cpu" else "pointwise"
+    rivals = {
+        "cumsum": lambda x: x.cumsum(1),
+        "linear_scan": lambda a, b: associative_scan(a, b, 1, mode),
+    }
+    shapes = [(1, -1, 1), (-1, 1024, 1), (1, -1, 4), (-1, 2048, 1024)]
+    for (name, rival), shape in itertools.product(rivals.items(), shapes):
+        torch.compiler.reset()
+        peers = {f"compiled {name}": torch.compile(rival, dynamic=False)}
+        op = dataclasses.replace(OPS[name], rivals=peers)
+        yield from race_op(op, group, settings, shape, torch.float32, 256 * MIB)

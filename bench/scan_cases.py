@@ -83,13 +83,13 @@ def numpy_peer(name: str, x: Tensor, dim: int) -> dict[str, Call]:
     return {"numpy": (lambda: array.cumsum(dim)) if name == "cumsum" else scan}
 
 
-def associative_scan(a: Tensor, b: Tensor, dim: int) -> Tensor:
+def associative_scan(a: Tensor, b: Tensor, dim: int, mode: str = "generic") -> Tensor:
     from torch._higher_order_ops.associative_scan import associative_scan
 
     def combine(first: tuple[Tensor, Tensor], then: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         return first[0] * then[0], then[0] * first[1] + then[1]
 
-    return associative_scan(combine, (a, b), dim, combine_mode="generic")[1]
+    return associative_scan(combine, (a, b), dim, combine_mode=mode)[1]
 
 
 def compiled(function: Callable[..., Any], backend: str = "inductor") -> Callable[..., Any]:
