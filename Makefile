@@ -4,21 +4,23 @@ VENV ?= .venv
 # Installed only if $(VENV) has no torch.
 TORCH ?= torch==2.13.0
 PYTEST_ARGS ?=
+# Where gpu-check leaves its results.
+RESULTS ?= build/gpu-check
 
-# These builds stay on this machine, so they compile for the GPU that it has, if any.
+# A checkout's own build stays on this machine, so it compiles for the GPU that it has, if any.
 ifeq ($(wildcard /dev/nvidiactl /dev/dxg /dev/kfd),)
-export TORCH_EXT_GPU ?= none
+build $(VENV)/.editable: export TORCH_EXT_GPU ?= none
 else
-export TORCH_CUDA_ARCH_LIST ?= native
+build $(VENV)/.editable: export TORCH_CUDA_ARCH_LIST ?= native
 endif
 
 BIN := $(VENV)/bin
 IN_VENV := PATH="$(abspath $(BIN)):$$PATH"
 PIP_INSTALL := $(BIN)/python -m pip install --quiet
 CXX_SOURCES = $(shell find csrc tests bench -type f | grep -E '\.(h|cpp|cuh?)$$')
+CHECKS := $(notdir $(wildcard .ci/check-*))
 
-.PHONY: help demo test bench build setup lint format clean gpu-check check-cuda check-hip \
-	check-torch check-sanitizers check-aarch64 check-no-avx2 check-installs
+.PHONY: help demo test bench build setup lint format clean gpu-check wheels $(CHECKS)
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-18s %s\n", $$1, $$2 }' Makefile
@@ -53,18 +55,20 @@ format: setup ## Format all Python, C++ and CUDA
 clean: ## Remove what was compiled
 	rm -rf build torch_ext/_C.*.so torch_ext/_build.json
 
-gpu-check: ## On a real GPU, offline, with the torch that is there: build, test, sanitize, time
-	$(PYTHON) tests/gpu/check.py
+gpu-check: ## On a real GPU, offline, with the torch that is there: build, time, test, sanitize
+	$(PYTHON) tests/gpu/check.py "$(RESULTS)"
 
-check-cuda: ## Compile with nvcc against a CUDA torch, and import the result
+wheels: ## Build a manylinux wheel in dist/ for each supported torch, and try it
+check-newest: ## Build for CUDA against the newest supported torch, and run some of each test file
+check-cuda: ## Compile with nvcc against torch 2.11, and import the result
 check-hip: ## Compile the GPU sources through hipify for AMD and Hygon GPUs
-check-torch: ## Build and test against torch 2.5, 2.11 and 2.14
+check-torch: ## Build and test against torch 2.5, and 2.11 to 2.16
 check-sanitizers: ## Test the ops under AddressSanitizer and UBSan
 check-aarch64: ## Cross-compile for aarch64, and test under qemu
 check-no-avx2: ## Test the ops on an emulated processor without AVX2
 check-installs: ## Install from a folder, a wheel, an sdist and a git URL, with pip and uv
 
-check-cuda check-hip check-torch check-sanitizers check-aarch64 check-no-avx2 check-installs:
+wheels $(CHECKS):
 	PYTHON=$(PYTHON) .ci/$@
 
 $(VENV)/.torch:
@@ -78,6 +82,8 @@ $(VENV)/.tools: pyproject.toml $(VENV)/.torch
 	$(PIP_INSTALL) --group test --group lint
 	touch $@
 
-$(VENV)/.editable: pyproject.toml $(VENV)/.torch
+# The metadata names the torch of the build, so it is written again when torch changes.
+$(VENV)/.editable: pyproject.toml _torch_ext_autoload.py torch_ext_build/metadata.py $(VENV)/.torch \
+		$(wildcard $(VENV)/lib/python*/site-packages/torch-*.dist-info)
 	$(IN_VENV) $(PIP_INSTALL) --no-build-isolation --editable .
 	touch $@
