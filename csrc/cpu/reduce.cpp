@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "cpu/parallel.h"
-#include "cpu/reduce_subnormals.h"
+#include "cpu/subnormals.h"
 #include "plan/device_kernel.h"
 #include "plan/reduce.h"
 

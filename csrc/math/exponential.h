@@ -41,22 +41,41 @@ TORCH_EXT_INLINE Complex<V> with_phase_of(Complex<V> z, V length) {
           length * Lanes<V>::each([](double angle) { return ::sin(angle); }, z.im)};
 }
 
-// offset + ln x, for a positive normal x or NaN, by the series of 2 atanh((m - 1) / (m + 1)).
+// offset + ln(sum / base), for positive normal numbers or NaN. The caller also knows sum - base, as
+// `excess`, to full precision, so a result near the offset keeps that precision too. This is the
+// series of 2 atanh(z), where (1 + z) / (1 - z) is the ratio over a power of two near it.
 template <typename V>
-TORCH_EXT_INLINE V log_plus(V x, V offset) {
-  const V k = exponent_of(x * 0x1.6a09e667f3bcdp0);
-  const V m = x * power_of_two(-smaller(k, splat<V>(1022)));
-  const V z = (m - 1.0) / (m + 1.0);
-  const V w = z * z;
+TORCH_EXT_INLINE V log_of_ratio(V sum, V base, V excess, V offset) {
+  // A double's bits are close to its logarithm, which spares a second division.
+  constexpr uint64_t kOneExponent = uint64_t{1} << 52;
+  const V power = bit_cast<V>((bits_of(sum) - bits_of(base) + bits_of(1.5)) & -kOneExponent);
+  const V k = exponent_of(power), near = base * power;
+  const V z = select(power == 1.0, excess, sum - near) / (sum + near), w = z * z;
   const V series = polynomial(w, w * w, 2., 2. / 3, 2. / 5, 2. / 7, 2. / 9, 2. / 11, 2. / 13,
-                              2. / 15, 2. / 17, 2. / 19);
+                              2. / 15, 2. / 17, 2. / 19, 2. / 21, 2. / 23);
   return multiply_add(k, splat<V>(kLn2High), offset) + multiply_add(z, series, k * kLn2Low);
 }
+
+// offset + ln(1 + excess / base). Both may be zero, which gives the offset.
 template <typename V>
-TORCH_EXT_INLINE Complex<V> log_plus(Complex<V> z, V offset) {
-  const V squared = multiply_add(z.re, z.re, z.im * z.im);
-  return {multiply_add(log_plus(squared, splat<V>(0)), splat<V>(0.5), offset),
-          Lanes<V>::each([](double y, double x) { return ::atan2(y, x); }, z.im, z.re)};
+TORCH_EXT_INLINE V log1p_of_ratio(V excess, V base, V offset) {
+  base = larger(splat<V>(0x1p-500), base);
+  return log_of_ratio(base + excess, base, excess, offset);
+}
+// Never zero.
+template <typename V>
+TORCH_EXT_INLINE V squared_size(V re, V im) {
+  return larger(splat<V>(0x1p-1000), multiply_add(re, re, im * im));
+}
+template <typename V>
+TORCH_EXT_INLINE Complex<V> log1p_of_ratio(Complex<V> excess, Complex<V> base, Complex<V> offset) {
+  const Complex<V> u =
+      times_real(excess * Complex<V>{base.re, -base.im}, 1.0 / squared_size(base.re, base.im));
+  const V twice = log_of_ratio(squared_size(1.0 + u.re, u.im), splat<V>(1),
+                               multiply_add(u.re, 2.0 + u.re, u.im * u.im), splat<V>(0));
+  const V angle =
+      Lanes<V>::each([](double y, double x) { return ::atan2(y, x); }, u.im, 1.0 + u.re);
+  return {multiply_add(twice, splat<V>(0.5), offset.re), offset.im + angle};
 }
 
 }  // namespace torch_ext

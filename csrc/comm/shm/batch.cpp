@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "cpu/reduce_subnormals.h"
+#include "cpu/subnormals.h"
 
 namespace torch_ext::comm {
 namespace {

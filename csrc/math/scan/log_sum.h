@@ -11,6 +11,7 @@ template <typename Value>
 struct Exponentials {
   using V = LaneOf<Value>;
   static constexpr double kStep = 256;
+  static constexpr double kOneStepDown = 6.616261056709485e-112;  // e^-kStep
 
   Value sum;
   V level;
@@ -40,30 +41,86 @@ struct Exponentials {
 
  private:
   TORCH_EXT_INLINE Value sum_on(V top) const {
-    const V lower = select(top - level == kStep, splat<V>(6.616261056709485e-112), splat<V>(0));
+    const V lower = select(top - level == kStep, splat<V>(kOneStepDown), splat<V>(0));
     return times_real(sum, select(top == level, splat<V>(1), lower));
   }
 };
 
-// The part that the two operators below share.
+// The logarithm of a sum of exponentials. The largest element is kept apart, and the output is
+// that element plus log1p(the other terms / its term), which stays precise near zero.
+template <typename Value>
+struct LogSum : ScanOperator<Value> {
+  using typename LogSum::ScanOperator::Inputs;
+  using typename LogSum::ScanOperator::Position;
+  using V = LaneOf<Value>;
+  using Term = Exponentials<Value>;
+  static constexpr bool kTakesInitial = true;
+
+  // Exponentials that share a level.
+  struct Terms {
+    Value largest;      // The element with the largest real part.
+    Value top, others;  // Its exponential, and the sum of all the others'.
+
+    // The compiler may drop x + -0, but not x + 0.
+    static TORCH_EXT_INLINE Terms of(Value x, Value exp) { return {x, exp, -constant<Value>(0)}; }
+
+    // Real or complex, a NaN ends up in `top` or `others`.
+    friend TORCH_EXT_INLINE Terms operator+(Terms a, Terms b) {
+      const Value others = a.others + b.others;
+      if constexpr (kIsReal<Value>) {
+        return {larger(b.largest, a.largest), larger(b.top, a.top), others + smaller(a.top, b.top)};
+      } else {
+        const auto later = b.largest.re >= a.largest.re;
+        return {select(later, b.largest, a.largest), select(later, b.top, a.top),
+                others + select(later, a.top, b.top)};
+      }
+    }
+    TORCH_EXT_INLINE Value log() const { return log1p_of_ratio(others, top, largest); }
+  };
+
+  struct State {
+    Terms terms;
+    V level;
+  };
+
+  static TORCH_EXT_INLINE State identity() {
+    return {Terms::of(constant<Value>(-kInfinity), constant<Value>(0)), splat<V>(-kInfinity)};
+  }
+  static TORCH_EXT_INLINE State start(Value x) {
+    const Term term = Term::of(x);
+    return {Terms::of(x, term.sum), term.level};
+  }
+  static TORCH_EXT_INLINE State lift(const Inputs& x, Position) { return start(x[0]); }
+  static TORCH_EXT_INLINE State combine(State first, State then) {
+    if (Lanes<V>::all(first.level == then.level)) return {first.terms + then.terms, then.level};
+    const V level = larger(first.level, then.level);
+    return {terms_on(level, first) + terms_on(level, then), level};
+  }
+  static TORCH_EXT_INLINE Value final_value(State state) { return state.terms.log(); }
+  static TORCH_EXT_INLINE Value project(State state, const Inputs&) { return state.terms.log(); }
+
+ private:
+  // Beside a largest element of zero, terms count down to the smallest double: three levels lower.
+  static TORCH_EXT_INLINE Terms terms_on(V level, State state) {
+    const V gap = select(level == state.level, splat<V>(0), level - state.level);
+    const V one = splat<V>(1), one_step = splat<V>(Term::kOneStepDown);
+    const V two_steps =
+        select(gap <= 3 * Term::kStep, splat<V>(4.377491037053051e-223), splat<V>(0));
+    const V first = select(gap < 2 * Term::kStep, one, two_steps);
+    const V second = select((gap == 0.0) | (gap == 2 * Term::kStep), one, one_step);
+    const Terms& terms = state.terms;
+    return {terms.largest, times_real(times_real(terms.top, first), second),
+            times_real(times_real(terms.others, first), second)};
+  }
+};
+
+// What the derivatives of LogSum share.
 template <typename Value, int kInputs>
 struct ExponentialSum : ScanOperator<Value, kInputs> {
   using State = Exponentials<Value>;
 
   static TORCH_EXT_INLINE State identity() { return State::none(); }
   static TORCH_EXT_INLINE State combine(State first, State then) { return first + then; }
-};
-
-template <typename Value>
-struct LogSum : ExponentialSum<Value, 1> {
-  using typename LogSum::ScanOperator::Inputs;
-  using typename LogSum::ScanOperator::Position;
-  using State = Exponentials<Value>;
-
-  static TORCH_EXT_INLINE State lift(const Inputs& x, Position) { return State::of(x[0]); }
-  static TORCH_EXT_INLINE Value project(State state, const Inputs&) {
-    return log_plus(state.sum, state.level);
-  }
 };
 
 // From inputs (g, y, x), the sum over s up to t of g[s] * e^(x[t] - y[s]): the derivative of
@@ -84,8 +141,7 @@ struct SoftmaxSum : ExponentialSum<Value, 3> {
   static TORCH_EXT_INLINE Value project(State state, const Inputs& in) {
     const V power = select(state.level == -kInfinity, splat<V>(0), state.level + real_part(in[2]));
     const Scaled<V> factor = scaled_exp(clamp(power, -1400, 1400));
-    return Scaled<Value>{state.sum * with_phase_of(in[2], factor.mantissa), factor.exponent}
-        .value();
+    return times_power_of_two(state.sum * with_phase_of(in[2], factor.mantissa), factor.exponent);
   }
 };
 

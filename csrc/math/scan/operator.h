@@ -37,6 +37,8 @@ struct ScanOperator {
   // Whether a scan can be stopped and resumed. The operator then defines final_value(state), and
   // start(value), which turns such a value back into a state.
   static constexpr bool kTakesInitial = false;
+  // Whether input 0 is first cast to the result's dtype, as by torch's `dtype=`.
+  static constexpr bool kCastsInput = true;
 
   // Whether this operator computes results of that dtype.
   static constexpr bool accepts(DType result) {
@@ -45,6 +47,11 @@ struct ScanOperator {
 
   // Sets the operator's own members, if it has any.
   void configure(const ScanFunction&) {}
+
+  // Where a reset mask is true, engines replace the state by the identity. Before they lift that
+  // position's inputs, this may change them.
+  template <typename Mask>
+  static TORCH_EXT_INLINE void on_reset(Inputs&, Mask /*resets*/) {}
 
   // The same state with its fields back in range. Engines call it on each result of combine that
   // they go on to combine again.

@@ -14,16 +14,16 @@ template <typename Value>
 struct Product : ScanOperator<Value> {
   using typename Product::ScanOperator::Inputs;
   using typename Product::ScanOperator::Position;
+  using State = Unbounded<Value>;
+  static constexpr bool kTakesInitial = true;
 
-  using State = Scaled<Value>;
-
-  static TORCH_EXT_INLINE State identity() { return State::plain(constant<Value>(1)); }
-  static TORCH_EXT_INLINE State lift(const Inputs& x, Position) {
-    return State::plain(x[0]).rescaled(kFactorBound);
-  }
+  static TORCH_EXT_INLINE State identity() { return unscaled(constant<Value>(1)); }
+  static TORCH_EXT_INLINE State start(Value x) { return scaled(x, kFactorBound); }
+  static TORCH_EXT_INLINE State lift(const Inputs& x, Position) { return start(x[0]); }
   static TORCH_EXT_INLINE State combine(State first, State then) { return first * then; }
-  static TORCH_EXT_INLINE State normalize(State state) { return state.rescaled(kStateBound); }
-  static TORCH_EXT_INLINE Value project(State state, const Inputs&) { return state.value(); }
+  static TORCH_EXT_INLINE State normalize(State state) { return rescaled(state, kStateBound); }
+  static TORCH_EXT_INLINE Value final_value(State state) { return rounded(state); }
+  static TORCH_EXT_INLINE Value project(State state, const Inputs&) { return rounded(state); }
 };
 
 // Wraps, as torch's does.

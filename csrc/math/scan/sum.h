@@ -9,6 +9,7 @@ template <typename Value>
 struct Sum : ScanOperator<Value> {
   using typename Sum::ScanOperator::Inputs;
   using typename Sum::ScanOperator::Position;
+  static constexpr bool kTakesInitial = true;
 
   struct State {
     Value total;
@@ -20,6 +21,8 @@ struct Sum : ScanOperator<Value> {
     return {first.total + then.total};
   }
   static TORCH_EXT_INLINE Value project(State state, const Inputs&) { return state.total; }
+  static TORCH_EXT_INLINE State start(Value initial) { return {initial}; }
+  static TORCH_EXT_INLINE Value final_value(State state) { return state.total; }
 };
 
 // For doubles, which have no wider type. Huge terms are summed apart and scaled down, so that a
@@ -29,6 +32,7 @@ struct DoubleSum : ScanOperator<Value> {
   using typename DoubleSum::ScanOperator::Inputs;
   using typename DoubleSum::ScanOperator::Position;
   using V = LaneOf<Value>;
+  static constexpr bool kTakesInitial = true;
   static constexpr double kHuge = 0x1p960;
 
   static constexpr bool accepts(DType result) {
@@ -40,19 +44,19 @@ struct DoubleSum : ScanOperator<Value> {
   };
 
   static TORCH_EXT_INLINE State identity() { return {constant<Value>(0), constant<Value>(0)}; }
-  static TORCH_EXT_INLINE State lift(const Inputs& x, Position) {
-    return {ordinary_part(x[0]), huge_part(x[0])};
-  }
+  static TORCH_EXT_INLINE State start(Value x) { return {ordinary_part(x), huge_part(x)}; }
+  static TORCH_EXT_INLINE State lift(const Inputs& x, Position) { return start(x[0]); }
   static TORCH_EXT_INLINE State combine(State first, State then) {
     return {first.ordinary + then.ordinary, first.huge + then.huge};
   }
-  static TORCH_EXT_INLINE Value project(State state, const Inputs&) {
+  static TORCH_EXT_INLINE Value final_value(State state) {
     return state.ordinary + times_real(state.huge, splat<V>(0x1p64));
   }
+  static TORCH_EXT_INLINE Value project(State state, const Inputs&) { return final_value(state); }
   // Once the two parts have cancelled they become one again, so that later terms still count.
   static TORCH_EXT_INLINE State normalize(State state) {
     if (Lanes<V>::all(magnitude(state.huge) == 0.0)) return state;
-    const Value total = project(state, {});
+    const Value total = final_value(state);
     const auto merges = magnitude(total) < kHuge;
     return {select(merges, total, state.ordinary), select(merges, constant<Value>(0), state.huge)};
   }
@@ -89,7 +93,8 @@ struct CheckedSum : Sum<Value> {
     const auto a = bits_of(first.total), b = bits_of(then.total);
     return {bit_cast<Value>((a + b) | ((a | b) & uint64_t{1} << 63))};
   }
-  TORCH_EXT_INLINE Value project(State state, const Inputs&) const {
+  TORCH_EXT_INLINE Value project(State state, const Inputs&) const { return final_value(state); }
+  TORCH_EXT_INLINE Value final_value(State state) const {
     return select(bits_of(state.total) > static_cast<uint64_t>(limit), splat<Value>(-1),
                   state.total);
   }

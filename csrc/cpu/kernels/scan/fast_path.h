@@ -73,15 +73,14 @@ struct FastPath<Product<Value>> : NoFastPath<Product<Value>> {
   static TORCH_EXT_INLINE auto stays_plain(State state) {
     return is_plain_product(compress(state));
   }
-  static TORCH_EXT_INLINE Value compress(State state) { return state.mantissa; }
-  static TORCH_EXT_INLINE State expand(Value mantissa) { return State::plain(mantissa); }
+  static TORCH_EXT_INLINE Value compress(State state) { return mantissa_of(state); }
+  static TORCH_EXT_INLINE State expand(Value mantissa) { return unscaled(mantissa); }
 };
 
 template <typename Value>
 struct FastPath<Recurrence<Value>> : NoFastPath<Recurrence<Value>> {
   using Op = Recurrence<Value>;
   using State = typename Op::State;
-  using Number = typename Op::Number;
   static constexpr bool kHasPlainCase = true, kFloatsArePlain = true, kHasPlainPrefix = true;
 
   struct Plain {
@@ -97,12 +96,18 @@ struct FastPath<Recurrence<Value>> : NoFastPath<Recurrence<Value>> {
   static TORCH_EXT_INLINE auto stays_plain(State state) {
     return is_plain_product(compress(state).gate) & is_moderate(compress(state).h, 0x1p128);
   }
-  static TORCH_EXT_INLINE auto is_plain_prefix(State state) { return state.h.exponent == 0.0; }
+  static TORCH_EXT_INLINE auto is_plain_prefix(State state) {
+    if constexpr (kIsReal<Value>) {
+      return is_unscaled(state.term) & (state.from_positive == 0.0);
+    } else {
+      return is_unscaled(state.term);
+    }
+  }
   static TORCH_EXT_INLINE Plain compress(State state) {
-    return {state.gate.mantissa, state.h.mantissa};
+    return {mantissa_of(state.gate), mantissa_of(state.term)};
   }
   static TORCH_EXT_INLINE State expand(Plain plain) {
-    return {Number::plain(plain.gate), Number::plain(plain.h)};
+    return Op::affine(unscaled(plain.gate), unscaled(plain.h));
   }
 };
 
@@ -129,13 +134,15 @@ struct FastPath<LogSum<Value>> : NoFastPath<LogSum<Value>> {
   static constexpr bool kHasPlainCase = true, kIdentityIsPlain = false;
 
   static TORCH_EXT_INLINE State lift(const Op&, const Value* x, typename Op::Position) {
-    return expand(State::exp(x[0], real_part(x[0])));
+    return expand(Op::Terms::of(x[0], Op::Term::exp(x[0], real_part(x[0]))));
   }
   static TORCH_EXT_INLINE auto is_plain(const Value* x) {
-    return magnitude(real_part(x[0])) < State::kStep / 2;
+    return magnitude(real_part(x[0])) < Op::Term::kStep / 2;
   }
-  static TORCH_EXT_INLINE Value compress(State state) { return state.sum; }
-  static TORCH_EXT_INLINE State expand(Value sum) { return {sum, splat<LaneOf<Value>>(0)}; }
+  static TORCH_EXT_INLINE auto compress(State state) { return state.terms; }
+  static TORCH_EXT_INLINE State expand(typename Op::Terms sum) {
+    return {sum, splat<LaneOf<Value>>(0)};
+  }
 };
 
 }  // namespace torch_ext::cpu::TORCH_EXT_ISA

@@ -154,7 +154,8 @@ class Walk {
     auto holds = Doubles{} == Doubles{};
     if constexpr (FastPath<Op>::kHasPlainCase) {
       // Every fourth state is enough, so the last three of a segment need no check.
-      const bool is_near_end = kWhole && kSteps == 1 && __builtin_expect(left < 4, true);
+      const bool is_near_end =
+          kWhole && Op::kInputs == 1 && kSteps == 1 && __builtin_expect(left < 4, true);
       if (is_near_end && FastPath<Op>::kFloatsArePlain && !has_wide_input_) return true;
       repeat<kSteps>([&](int i) TORCH_EXT_INLINE_LAMBDA {
         if (is_near_end || (i % 4 != 3 && i != kSteps - 1)) return;

@@ -1,5 +1,5 @@
-// torch.set_flush_denormal holds for one thread of one rank, and a reduction's bits must not depend
-// on which thread, rank or device computes them. So reductions never flush.
+// Suspends torch.set_flush_denormal, which holds for one thread of one process. A reduction's bits
+// must not depend on which thread, rank or device computes them, so reductions never flush.
 #pragma once
 
 #include <cstdint>
