@@ -41,10 +41,12 @@ build: $(VENV)/.torch ## Compile whatever has changed, and install in editable m
 
 setup: $(VENV)/.tools ## Install torch and the tools for tests and lint
 
-lint: setup ## Check format, lint and types
+lint: setup ## Check format, lint, layers and types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+	$(BIN)/lint-imports --no-cache
+	PYTHONPATH=. $(BIN)/python .ci/lint_layers.py
 	$(BIN)/mypy
 
 format: setup ## Format all Python, C++ and CUDA

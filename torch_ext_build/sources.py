@@ -11,8 +11,6 @@ CSRC = Path("csrc")
 # A source belongs to a family when its name, or a folder's above it, starts with a prefix.
 FAMILY_PREFIXES = {"gcd": ("gcd",), "scan": ("scan",), "comm": ("comm", "reduce")}
 
-_TORCH_HEADERS = ("ATen/", "c10/", "fmt/", "gloo/", "pybind11/", "torch/", "Python.h")
-
 
 def choose_families(setting: str, backend_supported: bool) -> tuple[str, ...]:
     """The families that a value of TORCH_EXT_OPS asks for; by default, all that torch allows."""
@@ -58,13 +56,18 @@ def includes(file: Path) -> list[Path | str]:
     ]
 
 
+def is_torch_header(name: str) -> bool:
+    """Python's, and the libraries' that ship in torch's include folder, count too."""
+    return name.startswith(("ATen/", "c10/", "fmt/", "gloo/", "pybind11/", "torch/", "Python.h"))
+
+
 def uses_torch(source: Path) -> bool:
-    """Whether it includes a header of torch's or Python's, directly or through the project's."""
+    """Whether it includes a header of torch's, directly or through the project's."""
     seen, pending = {source}, [source]
     while pending:
         for header in includes(pending.pop()):
             if isinstance(header, str):
-                if header.startswith(_TORCH_HEADERS):
+                if is_torch_header(header):
                     return True
             elif (header := header.resolve()) not in seen:
                 seen.add(header)
