@@ -5,10 +5,15 @@ import torch.distributed
 from _torch_ext_autoload import register
 
 if torch.distributed.is_available():
-    from torch_ext.distributed.fixed_order import FixedOrderReduceScatter, reduce_scatter
+    from torch_ext.distributed.fixed_order import (
+        FixedOrderReduceScatter,
+        all_reduce,
+        fixed_order_hook,
+        reduce_scatter,
+    )
     from torch_ext.distributed.runtime.shared_tensors import empty
 
-__all__ = ["FixedOrderReduceScatter", "empty", "reduce_scatter"]
+__all__ = ["FixedOrderReduceScatter", "all_reduce", "empty", "fixed_order_hook", "reduce_scatter"]
 
 # Torch has done this already, unless TORCH_DEVICE_BACKEND_AUTOLOAD=0.
 register()
