@@ -121,7 +121,7 @@ struct Recurrence : ScanOperator<Value, 3> {
   // Whether total * weight in doubles is the output. Terms within a complex product may cancel, so
   // they must neither overflow nor underflow.
   TORCH_EXT_INLINE auto weighs_plainly(Value total, Value weight) const {
-    if (kIsReal<Value> || !weighted) return V{} == V{};
+    if (kIsReal<Value> || !weighted) return is_moderate(constant<Value>(1), 1);  // True.
     return is_moderate(total, 0x1p400) & is_moderate(weight, 0x1p400);
   }
 
