@@ -1,4 +1,4 @@
-"""Position ids that restart at each of the sequences packed into one row."""
+"""Position ids that restart at each of the documents packed into the rows of a batch."""
 
 import torch
 from torch import Tensor
@@ -7,22 +7,21 @@ from torch.utils.benchmark import Timer
 import torch_ext
 
 
-def usual(lengths: Tensor, total: int) -> Tensor:
-    starts = lengths.cumsum(0) - lengths
-    return torch.arange(total) - starts.repeat_interleave(lengths, output_size=total)
+def usual(starts: Tensor) -> Tensor:
+    columns = torch.arange(starts.size(1))
+    return columns - (columns * starts).cummax(1).values
 
 
-def ours(lengths: Tensor, total: int) -> Tensor:
-    ones = lengths.new_ones(()).expand(total)
-    return torch_ext.cumsum(ones, 0, exclusive=True, offsets=torch_ext.lengths_to_offsets(lengths))
+def ours(starts: Tensor) -> Tensor:
+    ones = torch.ones((), dtype=torch.int64).expand(starts.shape)
+    return torch_ext.cumsum(ones, 1, exclusive=True, reset=starts)
 
 
 torch.manual_seed(0)
-lengths = torch.randint(0, 512, (1024,))
-total = int(lengths.sum())
-assert torch.equal(ours(lengths, total), usual(lengths, total))
+starts = torch.rand(32, 8192) < 1 / 256  # True at each document's first token.
+assert torch.equal(ours(starts), usual(starts))
 
 for function in (usual, ours):
     threads = torch.get_num_threads()
-    timer = Timer("function(lengths, total)", globals=globals(), num_threads=threads)
+    timer = Timer("function(errors, lengths)", globals=globals(), num_threads=threads)
     print(f"{function.__name__}: {timer.blocked_autorange().median * 1e6:.0f} us")

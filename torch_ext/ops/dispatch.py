@@ -63,7 +63,7 @@ def _checking_types(
     name: str, overloads: Sequence[str], op: Callable[..., Any]
 ) -> Callable[..., Any]:
     """Torch would answer a wrong type with a page of schemas, and take None for any tensor."""
-    types = defaultdict(set)
+    types: dict[str, set[str]] = defaultdict(set)
     for overload in overloads:
         for key, kind, is_optional in _C.parameters_of(f"torch_ext::{name}", overload):
             types[key] |= {kind.replace("SymInt", "int"), *["None"] * is_optional}

@@ -178,16 +178,22 @@ def _accumulate(
         dim = _axis(op.name, dim)
     if initial is not None:
         initial = _as_state(initial, x, torch.int64)
-    if out is None and return_final is False:
+    if return_final is not False:
+        arguments = x, dim, exclusive, reverse, offsets, dtype, reset, initial
+        return _with_options(_ALL_OVERLOADS[op.name], arguments, return_final, out)
+    if out is None:
         return quick(op)(x, dim, exclusive, reverse, offsets, dtype, reset, initial)
-    arguments = x, dim, exclusive, reverse, offsets, dtype, reset, initial
-    return _with_options(_ALL_OVERLOADS[op.name], arguments, return_final, out)
+    call = quick(_OUT_OVERLOADS[op.name])
+    return call(x, dim, exclusive, reverse, offsets, dtype, reset, initial, out=out)
 
 
 def _with_options(op: Operator, arguments: tuple[Any, ...], return_final: Any, out: Any) -> Any:
     """Each of these two arguments selects an overload by being there."""
-    options = {"return_final": return_final} if return_final else {}
-    return quick(op)(*arguments, **options, **({} if out is None else {"out": out}))
+    if out is None:
+        return quick(op)(*arguments, **({"return_final": return_final} if return_final else {}))
+    if return_final:
+        return quick(op)(*arguments, return_final=return_final, out=out)
+    return quick(op)(*arguments, out=out)
 
 
 def _as_state(value: Any, operand: Any, dtype: torch.dtype) -> Any:
@@ -220,6 +226,7 @@ _cumsum = operator("scan", "cumsum", "default")
 _cumprod = operator("scan", "cumprod", "default")
 _logcumsumexp = operator("scan", "logcumsumexp", "default")
 _ALL_OVERLOADS = {name: operator("scan", name) for name in ("cumsum", "cumprod", "logcumsumexp")}
+_OUT_OVERLOADS = {name: operator("scan", name, "out") for name in _ALL_OVERLOADS}
 _cummax = operator("scan", "cummax", "default")
 _cummin = operator("scan", "cummin", "default")
 _linear_scan = operator("scan", "linear_scan")
