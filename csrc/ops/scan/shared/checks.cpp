@@ -3,6 +3,7 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/native/TypeProperties.h>
 
+#include "ops/offsets.h"
 #include "ops/operands.h"
 
 namespace torch_ext {
@@ -63,14 +64,6 @@ c10::SymDimVector check_shapes(const ScanCall& call) {
   return shape;
 }
 
-void check_offsets(const char* op, const at::Tensor& offsets) {
-  const at::ScalarType type = offsets.scalar_type();
-  TORCH_CHECK_TYPE(type == at::kInt || type == at::kLong, op,
-                   ": offsets must be int32 or int64, not ", dtype_name(type));
-  TORCH_CHECK(offsets.dim() == 1, op, ": offsets must have one dimension, not shape ",
-              offsets.sym_sizes());
-}
-
 void check_reset(const ScanCall& call, c10::SymIntArrayRef shape) {
   TORCH_CHECK_TYPE(call.reset.scalar_type() == at::kBool, call.name(), ": reset must be bool, not ",
                    dtype_name(call.reset.scalar_type()), "; pass reset.bool()");
@@ -96,16 +89,6 @@ void check_initial(const ScanCall& call, const ScanOutput& output) {
               ": initial has shape ", initial.sym_sizes(), " but must broadcast to ",
               c10::SymIntArrayRef(per_line), ", or to ", c10::SymIntArrayRef(per_segment),
               " for one state per segment");
-}
-
-template <typename T>
-void check_offset_values(const char* op, const T* offsets, int64_t count, int64_t length) {
-  TORCH_CHECK(offsets[0] == 0 && offsets[count - 1] == length, op, ": offsets must run from 0 to ",
-              length, ", the length of the scanned axis, but run from ", offsets[0], " to ",
-              offsets[count - 1]);
-  const int64_t i = std::is_sorted_until(offsets, offsets + count) - offsets;
-  TORCH_CHECK(i == count, op, ": offsets must not decrease, but offsets[", i - 1, "] is ",
-              offsets[i - 1], " and offsets[", i, "] is ", offsets[i]);
 }
 
 }  // namespace
@@ -171,14 +154,6 @@ at::Tensor aligned_state(const at::Tensor& state, int64_t dims, int64_t axis) {
   at::Tensor aligned = state;
   while (aligned.dim() < dims - 1) aligned = aligned.unsqueeze(0);
   return aligned.unsqueeze(axis);
-}
-
-void check_offset_values(const char* op, const at::Tensor& offsets, int64_t length) {
-  if (offsets.scalar_type() == at::kInt) {
-    check_offset_values(op, offsets.const_data_ptr<int32_t>(), offsets.numel(), length);
-  } else {
-    check_offset_values(op, offsets.const_data_ptr<int64_t>(), offsets.numel(), length);
-  }
 }
 
 }  // namespace torch_ext

@@ -16,9 +16,6 @@ struct ScanOutput {
 // Looks at no tensor's values.
 ScanOutput check_scan(const ScanCall& call);
 
-// For contiguous offsets on the CPU.
-void check_offset_values(const char* op, const at::Tensor& offsets, int64_t length);
-
 inline bool is_integral(at::ScalarType type) {
   return c10::isIntegralType(type, /*includeBool=*/true);
 }

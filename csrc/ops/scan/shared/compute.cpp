@@ -3,6 +3,7 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <c10/core/GradMode.h>
 
+#include "ops/offsets.h"
 #include "ops/operands.h"
 #include "ops/scan/shared/checks.h"
 #include "ops/scan/shared/layers.h"
