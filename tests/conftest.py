@@ -36,7 +36,7 @@ def pytest_collection_modifyitems(config, items):
     every, counts = config.getoption("every"), collections.defaultdict(itertools.count)
     items[:] = [item for item in items if next(counts[item.path]) % every == 0]
     for item in items:
-        for family in ("gcd", "scan"):
+        for family in ("gcd", "scan", "selective_scan"):
             if item.path.name.startswith(f"test_{family}") and family not in build_info.families:
                 item.add_marker(pytest.mark.skip(reason=f"this build leaves out {family}"))
 

@@ -18,7 +18,7 @@ def examples(page):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(len(build_info.families) < 3, reason="the docs describe a whole build")
+@pytest.mark.skipif(len(build_info.families) < 4, reason="the docs describe a whole build")
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
     # Examples that start a process group are written for torchrun.

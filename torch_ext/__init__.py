@@ -17,6 +17,7 @@ from torch_ext.ops.scan import (
     linear_scan,
     logcumsumexp,
 )
+from torch_ext.ops.selective_scan import selective_scan
 
 __all__ = [
     "cummax",
@@ -30,6 +31,7 @@ __all__ = [
     "linear_scan",
     "logcumsumexp",
     "override",
+    "selective_scan",
 ]
 
 # DTensor takes longer to import than all of this package, so its rules wait for it.
@@ -39,6 +41,6 @@ if (2, 11) <= TORCH < (2, 13):
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name == "onnx":  # An optional extra.
-        return importlib.import_module("torch_ext.onnx")
+    if name in ("onnx", "transformers"):  # Optional extras.
+        return importlib.import_module(f"torch_ext.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

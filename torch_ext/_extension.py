@@ -18,7 +18,7 @@ _REBUILD = (
 @dataclass(frozen=True)
 class BuildInfo:
     torch_version: str
-    families: tuple[str, ...]  # among gcd, scan and comm
+    families: tuple[str, ...]  # among gcd, scan, selective_scan and comm
     instruction_sets: tuple[str, ...]  # among baseline, avx2 and avx512
     gpu: str  # none, cuda, hip or dtk
     gpu_architectures: tuple[str, ...]

@@ -9,7 +9,12 @@ from torch_ext_build import BuildError, settings
 CSRC = Path("csrc")
 
 # A source belongs to a family when its name, or a folder's above it, starts with a prefix.
-FAMILY_PREFIXES = {"gcd": ("gcd",), "scan": ("scan",), "comm": ("comm", "reduce")}
+FAMILY_PREFIXES = {
+    "gcd": ("gcd",),
+    "scan": ("scan",),
+    "selective_scan": ("selective_scan",),
+    "comm": ("comm", "reduce"),
+}
 
 
 def choose_families(setting: str, backend_supported: bool) -> tuple[str, ...]:
@@ -24,7 +29,7 @@ def choose_families(setting: str, backend_supported: bool) -> tuple[str, ...]:
     if "comm" in asked and not backend_supported:
         raise BuildError(
             "the comm family needs torch 2.11 or newer, built with torch.distributed; "
-            "upgrade torch, or set TORCH_EXT_OPS=gcd,scan"
+            "upgrade torch, or set TORCH_EXT_OPS=gcd,scan,selective_scan"
         )
     return tuple(name for name in FAMILY_PREFIXES if name in asked)
 

@@ -1,5 +1,6 @@
-// Suspends torch.set_flush_denormal, which holds for one thread of one process. A reduction's bits
-// must not depend on which thread, rank or device computes them, so reductions never flush.
+// Overrides torch.set_flush_denormal, which holds for one thread of one process, within a scope. A
+// reduction's bits must not depend on which thread, rank or device computes them, so reductions
+// never flush. The selective scan always does, since its decaying states would slow it severalfold.
 #pragma once
 
 #include <cstdint>
@@ -7,15 +8,16 @@
 namespace torch_ext::cpu {
 
 // The compiler may move inline arithmetic out of its scope, so it only guards calls of a kernel.
-class KeepingSubnormals {
+template <bool kFlushes>
+class SubnormalMode {
  public:
-  KeepingSubnormals() {
-    if (saved_ & kFlushBits) write(saved_ & ~kFlushBits);
+  SubnormalMode() {
+    if (wanted() != saved_) write(wanted());
   }
-  ~KeepingSubnormals() {
-    if (saved_ & kFlushBits) write(saved_);
+  ~SubnormalMode() {
+    if (wanted() != saved_) write(saved_);
   }
-  KeepingSubnormals(const KeepingSubnormals&) = delete;
+  SubnormalMode(const SubnormalMode&) = delete;
 
  private:
 #if defined(__x86_64__)
@@ -36,7 +38,13 @@ class KeepingSubnormals {
   static void write(uint64_t) {}
 #endif
 
+  uint64_t wanted() const { return kFlushes ? saved_ | kFlushBits : saved_ & ~kFlushBits; }
+
   const uint64_t saved_ = read();
 };
+
+using KeepingSubnormals = SubnormalMode<false>;
+// Start no threads in its scope: they would inherit the mode for good.
+using FlushingSubnormals = SubnormalMode<true>;
 
 }  // namespace torch_ext::cpu

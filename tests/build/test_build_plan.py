@@ -35,12 +35,14 @@ def test_families_are_read_as_people_type_them(setting):
 
 
 def test_an_unknown_family_is_an_error():
-    with pytest.raises(BuildError, match="names cumsum; choose among gcd, scan, comm"):
+    with pytest.raises(
+        BuildError, match="names cumsum; choose among gcd, scan, selective_scan, comm"
+    ):
         sources.choose_families("gcd,cumsum", backend_supported=True)
 
 
 def test_an_old_torch_gets_the_ops_alone():
-    assert sources.choose_families("", backend_supported=False) == ("gcd", "scan")
+    assert sources.choose_families("", backend_supported=False) == ("gcd", "scan", "selective_scan")
     with pytest.raises(BuildError, match="the comm family needs torch 2.11"):
         sources.choose_families("comm", backend_supported=False)
 

@@ -12,7 +12,7 @@ from torch_ext._extension import build_info
 
 @pytest.mark.slow
 @pytest.mark.timeout(1500)
-@pytest.mark.skipif(len(build_info.families) < 3, reason="this build leaves out some ops")
+@pytest.mark.skipif(len(build_info.families) < 4, reason="this build leaves out some ops")
 def test_the_kernels_pass_on_an_emulated_gpu():
     emulation.build()
     tests = ["tests/gpu/emulated_faults.py", "tests/gpu/test_kernels.py", "tests/ops"]

@@ -11,7 +11,7 @@ import torch_ext
 from torch_ext._extension import build_info
 
 pytestmark = pytest.mark.skipif(
-    not torch.cuda.is_available() or build_info.gpu == "none" or len(build_info.families) < 3,
+    not torch.cuda.is_available() or build_info.gpu == "none" or len(build_info.families) < 4,
     reason="needs a GPU, and every family built for it",
 )
 

@@ -9,7 +9,7 @@ import torch
 import torch_ext
 from torch_ext._extension import build_info
 
-pytestmark = pytest.mark.skipif(len(build_info.families) < 3, reason="this build leaves out ops")
+pytestmark = pytest.mark.skipif(len(build_info.families) < 4, reason="this build leaves out ops")
 
 # With the length of a thread's run.
 SUMS = {torch.float32: 33, torch.bfloat16: 66, torch.int32: 33, torch.int64: 33, torch.int8: 66}

@@ -245,6 +245,8 @@ struct Lanes<V, std::void_t<cpu::TORCH_EXT_ISA::ElementOf<V>>> {
 #if defined(__x86_64__)
     if constexpr (std::is_same_v<Scalar, double>) {
       if (!are_constant(a, b)) return TORCH_EXT_X86(max_pd)(a, b);
+    } else if constexpr (std::is_same_v<V, cpu::TORCH_EXT_ISA::Vector<float>>) {
+      if (!are_constant(a, b)) return TORCH_EXT_X86(max_ps)(a, b);
     }
 #endif
     return a > b ? a : b;
@@ -254,6 +256,8 @@ struct Lanes<V, std::void_t<cpu::TORCH_EXT_ISA::ElementOf<V>>> {
 #if defined(__x86_64__)
     if constexpr (std::is_same_v<Scalar, double>) {
       if (!are_constant(a, b)) return TORCH_EXT_X86(min_pd)(a, b);
+    } else if constexpr (std::is_same_v<V, cpu::TORCH_EXT_ISA::Vector<float>>) {
+      if (!are_constant(a, b)) return TORCH_EXT_X86(min_ps)(a, b);
     }
 #endif
     return a < b ? a : b;

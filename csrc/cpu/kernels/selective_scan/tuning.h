@@ -1,0 +1,41 @@
+// The selective scan's sizes. None changes a bit of y or of the final state.
+#pragma once
+
+#include "cpu/kernels/vector.h"
+
+namespace torch_ext::cpu::TORCH_EXT_ISA {
+
+// Steps in a chunk, which are also those between two checkpoints of the backward pass.
+constexpr int kChunkSteps = 32;
+
+// Columns in a strip. The backward pass sums over a strip's columns and then over strips, so its
+// strips must not depend on the number of threads.
+constexpr int kStripColumns = 256;
+constexpr int backward_strip_columns(int states) { return states <= 32 ? 128 : 64; }
+
+// Updates of one state that are worth a thread, where each state has its own decay or not.
+constexpr int64_t thread_grain(bool decay_per_state) { return decay_per_state ? 1 << 15 : 1 << 16; }
+
+// Memory for the strips' sums of grad_B and grad_C, unless one strip to a thread takes more.
+constexpr int64_t kPartialSumBytes = 1 << 20;
+
+// The columns, and the vectors of states of each, that stay in registers through a chunk.
+template <int kColumnCount, int kVectorCount, bool kHasDecayPerState>
+struct BlockShape {
+  static constexpr int kColumns = kColumnCount, kVectors = kVectorCount;
+  static constexpr bool kDecayPerState = kHasDecayPerState;
+};
+
+template <typename T>
+struct BlockShapes {
+  static constexpr int kLanes = kLanesOf<Vector<T>>;
+  static constexpr int columns(int wanted) { return wanted < kLanes ? wanted : kLanes; }
+  static constexpr bool kManyRegisters = kVectorBytes == 64;
+
+  using PerState = BlockShape<columns(kManyRegisters ? 8 : 4), 1, true>;
+  using Narrow = BlockShape<columns(4), 1, false>;
+  using Forward = BlockShape<columns(kManyRegisters ? 4 : 2), 4, false>;
+  using Backward = BlockShape<columns(4), 2, false>;
+};
+
+}  // namespace torch_ext::cpu::TORCH_EXT_ISA
