@@ -10,6 +10,7 @@
 #include "plan/gcd.h"
 #include "plan/reduce.h"
 #include "plan/scan.h"
+#include "plan/selective_scan.h"
 
 namespace torch_ext::gpu {
 namespace {
@@ -85,6 +86,12 @@ void launch_scan_with_offsets(const ScanPlan& original, Queue& queue) {
   launch_scan(plan, queue);
 }
 
+void launch_selective_scan_with_offsets(const SelectiveScanPlan& original, Queue& queue) {
+  SelectiveScanPlan plan = original;
+  if (settings.offsets != nullptr) plan.offsets = static_cast<const int64_t*>(settings.offsets);
+  launch_selective_scan(plan, queue);
+}
+
 template <typename Plan, void (*kLaunch)(const Plan&, Queue&)>
 void replace_cpu_kernel(bool emulates) {
   static const auto native = DeviceKernel<Plan>::of(c10::kCPU);
@@ -102,6 +109,8 @@ extern "C" void emulate(const Settings* wanted) {
   replace_cpu_kernel<GcdPlan, launch_gcd_or_overflow>(wanted);
   replace_cpu_kernel<ReducePlan, launch_reduce>(wanted);
   replace_cpu_kernel<ScanPlan, launch_scan_with_offsets>(wanted);
+  replace_cpu_kernel<SelectiveScanPlan, launch_selective_scan_with_offsets>(wanted);
+  replace_cpu_kernel<SelectiveScanBackwardPlan, launch_selective_scan_backward>(wanted);
   if (wanted == nullptr) return;
   settings = *wanted;
   machine.random.seed(settings.seed);
