@@ -84,6 +84,11 @@ struct Interleaved {
   }
 };
 
+template <int kLanes>
+struct Mirrored {
+  static constexpr int source(int lane) { return kLanes - 1 - lane; }
+};
+
 template <typename V, typename Function, int... kLane>
 TORCH_EXT_INLINE V make_vector(Function function, std::integer_sequence<int, kLane...>) {
   return V{static_cast<ElementOf<V>>(function(kLane))...};
@@ -120,25 +125,30 @@ TORCH_EXT_INLINE bool all_lanes(Mask mask) {
 #if defined(__AVX512F__)
 // Of the 4-byte words of a whole register.
 template <typename V>
-TORCH_EXT_INLINE uint16_t word_mask(int count) {
+TORCH_EXT_INLINE uint16_t words_below(int count) {
   count = count < 0 ? 0 : count > kLanesOf<V> ? kLanesOf<V> : count;
   return (1u << count * sizeof(ElementOf<V>) / 4) - 1;
 }
+template <typename V>
+TORCH_EXT_INLINE uint16_t word_mask(int first, int count) {
+  return words_below<V>(count) & ~words_below<V>(first);
+}
 #endif
 
-// These two touch only the lanes below `count`, which may lie outside the vector. Lanes are 4 or 8
-// bytes, and those not loaded are zero.
+// These two touch only the lanes from `first` and below `count`, which may be out of range. Lanes
+// are 4 or 8 bytes, and those not loaded are zero.
 template <typename V>
-TORCH_EXT_INLINE V load_lanes(const void* from, int count) {
+TORCH_EXT_INLINE V load_lanes(const void* from, int count, int first = 0) {
 #if defined(__AVX512F__)
   if constexpr (sizeof(V) == 32) {
-    return bit_cast<V>(_mm256_maskz_loadu_ps(word_mask<V>(count), from));
+    return bit_cast<V>(_mm256_maskz_loadu_ps(word_mask<V>(first, count), from));
   } else {
-    return bit_cast<V>(_mm512_maskz_loadu_ps(word_mask<V>(count), from));
+    return bit_cast<V>(_mm512_maskz_loadu_ps(word_mask<V>(first, count), from));
   }
 #elif defined(__AVX2__)
   using Words = Vector<int32_t, sizeof(V) / 4>;
-  const Words mask = make_vector<Words>([](int i) { return i * 4 / sizeof(ElementOf<V>); }) < count;
+  const Words lane = make_vector<Words>([](int i) { return i * 4 / sizeof(ElementOf<V>); });
+  const Words mask = (lane >= first) & (lane < count);
   const auto* words = static_cast<const float*>(from);
   if constexpr (sizeof(V) == 16) {
     return bit_cast<V>(_mm_maskload_ps(words, bit_cast<__m128i>(mask)));
@@ -149,25 +159,26 @@ TORCH_EXT_INLINE V load_lanes(const void* from, int count) {
   V v{};
   TORCH_EXT_UNROLL
   for (int i = 0; i < kLanesOf<V>; ++i) {
-    if (i < count) v[i] = load<ElementOf<V>>(static_cast<const ElementOf<V>*>(from) + i);
+    if (i >= first && i < count)
+      v[i] = load<ElementOf<V>>(static_cast<const ElementOf<V>*>(from) + i);
   }
   return v;
 #endif
 }
 
 template <typename V>
-TORCH_EXT_INLINE void store_lanes(void* to, V v, int count) {
+TORCH_EXT_INLINE void store_lanes(void* to, V v, int count, int first = 0) {
 #if defined(__AVX512F__)
   if constexpr (sizeof(V) == 32) {
-    _mm256_mask_storeu_ps(to, word_mask<V>(count), bit_cast<__m256>(v));
+    _mm256_mask_storeu_ps(to, word_mask<V>(first, count), bit_cast<__m256>(v));
   } else {
-    _mm512_mask_storeu_ps(to, word_mask<V>(count), bit_cast<__m512>(v));
+    _mm512_mask_storeu_ps(to, word_mask<V>(first, count), bit_cast<__m512>(v));
   }
 #else
   // AVX2's masked store is slower than this on AMD.
   TORCH_EXT_UNROLL
   for (int i = 0; i < kLanesOf<V>; ++i) {
-    if (i < count) store(static_cast<ElementOf<V>*>(to) + i, ElementOf<V>{v[i]});
+    if (i >= first && i < count) store(static_cast<ElementOf<V>*>(to) + i, ElementOf<V>{v[i]});
   }
 #endif
 }

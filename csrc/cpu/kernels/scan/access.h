@@ -12,6 +12,8 @@
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 
 using Doubles = Vector<double>;
+using Positions = Vector<int64_t>;
+using Mask = Vector<int64_t>;  // The result of a comparison.
 constexpr int kLanes = kLanesOf<Doubles>;
 
 template <typename Body, int... kIndex>
@@ -31,7 +33,7 @@ TORCH_EXT_INLINE void repeat_downwards(Body body) {
   repeat<kCount>([&](int i) TORCH_EXT_INLINE_LAMBDA { body(kCount - 1 - i); });
 }
 
-// Consecutive steps of a vector of lanes: one, or a square of kLanes.
+// Consecutive steps of a vector of lanes: one, or a square (see Access::kSquare).
 template <typename Value, int kSteps>
 struct Steps {
   Value step[kSteps];
@@ -60,11 +62,11 @@ TORCH_EXT_INLINE Steps<V, kLanes> transposed(Steps<V, kLanes> square) {
   }
 }
 
-template <typename V>
-TORCH_EXT_INLINE Steps<V, kLanes> reversed(Steps<V, kLanes> square) {
-  Steps<V, kLanes> result;
-  repeat<kLanes>([&](int i)
-                     TORCH_EXT_INLINE_LAMBDA { result.step[i] = square.step[kLanes - 1 - i]; });
+template <typename Value, int kSteps>
+TORCH_EXT_INLINE Steps<Value, kSteps> reversed(Steps<Value, kSteps> steps) {
+  Steps<Value, kSteps> result;
+  repeat<kSteps>([&](int i)
+                     TORCH_EXT_INLINE_LAMBDA { result.step[i] = steps.step[kSteps - 1 - i]; });
   return result;
 }
 
@@ -85,6 +87,8 @@ class Access {
 
  public:
   static constexpr int kParts = kIsReal<Value> ? 1 : 2;
+  // The steps of one line that fill a register. That many of every lane transpose as a square.
+  static constexpr int kSquare = kLanes / kParts;
   static constexpr bool kFloating = std::is_same_v<V, Doubles>;
 
   // Splitting complex numbers is cheapest if two halves of the lines take alternate lanes.
@@ -104,7 +108,7 @@ class Access {
 
   TORCH_EXT_INLINE bool is_narrow() const { return kFloating && stream_.narrow; }
   TORCH_EXT_INLINE bool has_squares() const {
-    return is_across() || (kParts == 1 && std::abs(stream_.step_bytes) == (is_narrow() ? 4 : 8));
+    return is_across() || std::abs(stream_.step_bytes) == kParts * (is_narrow() ? 4 : 8);
   }
 
   TORCH_EXT_INLINE char* at(int64_t lane, int64_t step) const {
@@ -112,23 +116,24 @@ class Access {
   }
   TORCH_EXT_INLINE void to_next_vector(char*& at) const { at += kLanes * stream_.lane_bytes; }
 
-  // These two move `at` past the steps.
+  // These two move `at` past the steps. Only in a format whose lanes are not contiguous may `count`
+  // be less than kSteps: the other steps then read as zero, and are not written.
   template <int kSteps>
-  TORCH_EXT_INLINE Steps<Value, kSteps> read(char*& at) const {
+  TORCH_EXT_INLINE Steps<Value, kSteps> read(char*& at, int count = kSteps) const {
     const char* from = std::exchange(at, at + kSteps * stream_.step_bytes);
     if constexpr (kFloating) {
-      if (is_narrow()) return read_as<Vector<float, kLanes>, kSteps>(from);
+      if (is_narrow()) return read_as<Vector<float, kLanes>, kSteps>(from, count);
     }
-    return read_as<V, kSteps>(from);
+    return read_as<V, kSteps>(from, count);
   }
 
   template <int kSteps>
-  TORCH_EXT_INLINE void write(char*& at, Steps<Value, kSteps> values) const {
+  TORCH_EXT_INLINE void write(char*& at, Steps<Value, kSteps> values, int count = kSteps) const {
     char* to = std::exchange(at, at + kSteps * stream_.step_bytes);
     if constexpr (kFloating) {
-      if (is_narrow()) return write_as<Vector<float, kLanes>>(to, values);
+      if (is_narrow()) return write_as<Vector<float, kLanes>>(to, values, count);
     }
-    write_as<V>(to, values);
+    write_as<V>(to, values, count);
   }
 
  private:
@@ -145,7 +150,7 @@ class Access {
   }
 
   template <typename Stored, int kSteps>
-  TORCH_EXT_INLINE Steps<Value, kSteps> read_as(const char* at) const {
+  TORCH_EXT_INLINE Steps<Value, kSteps> read_as(const char* at, int count) const {
     // get(row, part) gives one register of memory.
     const auto read_rows = [](auto get) TORCH_EXT_INLINE_LAMBDA {
       Steps<Value, kSteps> rows;
@@ -171,26 +176,37 @@ class Access {
                                   kParts * lanes_ - part * kLanes);
       });
     }
-    if constexpr (kSteps == 1) {
+    if constexpr (kSteps == 1 && (kSquare > 1 || Format::across != Known::No)) {
       return read_rows([&](int, int part) TORCH_EXT_INLINE_LAMBDA {
         return bit_cast<Stored>(make_vector<Moves<Stored>>([&](int i) TORCH_EXT_INLINE_LAMBDA {
           return load<ElementOf<Moves<Stored>>>(at + move_offset<Stored>(part, i));
         }));
       });
-    } else if constexpr (kParts == 1) {
-      const auto read_square = [&](const char* first) TORCH_EXT_INLINE_LAMBDA {
-        return transposed(read_rows(
-            [&](int i, int) TORCH_EXT_INLINE_LAMBDA { return load<Stored>(first + offset_[i]); }));
+    } else {
+      const bool forwards = __builtin_expect(stream_.step_bytes > 0, true);
+      if (!forwards) at -= (kSquare - 1) * kParts * sizeof(ElementOf<Stored>);
+      const int first = forwards ? 0 : kLanes - kParts * count;
+      Steps<V, kLanes> lines;
+      const auto read_lines = [&](auto get) TORCH_EXT_INLINE_LAMBDA {
+        repeat<kLanes>([&](int i) TORCH_EXT_INLINE_LAMBDA {
+          lines.step[lane_of_line(i)] = convert<ElementOf<V>>(get(at + offset_[i]));
+        });
       };
-      if (__builtin_expect(stream_.step_bytes > 0, true)) return read_square(at);
-      return reversed(read_square(at - (kLanes - 1) * sizeof(ElementOf<Stored>)));
+      if (__builtin_expect(count == kSteps, true)) {
+        read_lines([](const char* line) TORCH_EXT_INLINE_LAMBDA { return load<Stored>(line); });
+      } else {
+        read_lines([&](const char* line) TORCH_EXT_INLINE_LAMBDA {
+          return load_lanes<Stored>(line, first + kParts * count, first);
+        });
+      }
+      const auto steps = bit_cast<Steps<Value, kSteps>>(transposed(lines));
+      return forwards ? steps : reversed(steps);
     }
-    __builtin_unreachable();
   }
 
   // Goes downwards, so that the last lane in use overwrites those that share its place.
   template <typename Stored, int kSteps>
-  TORCH_EXT_INLINE void write_as(char* at, Steps<Value, kSteps> values) const {
+  TORCH_EXT_INLINE void write_as(char* at, Steps<Value, kSteps> values, int count) const {
     const auto write_rows = [](Steps<Value, kSteps> rows, auto put) TORCH_EXT_INLINE_LAMBDA {
       using Element = ElementOf<Stored>;
       repeat_downwards<kSteps>([&](int i) TORCH_EXT_INLINE_LAMBDA {
@@ -212,20 +228,33 @@ class Access {
         store_lanes(at + i * stream_.step_bytes + part * sizeof(Stored), v,
                     kParts * lanes_ - part * kLanes);
       });
-    } else if constexpr (kSteps == 1) {
+    } else if constexpr (kSteps == 1 && (kSquare > 1 || Format::across != Known::No)) {
       write_rows(values, [&](int, int part, Stored v) TORCH_EXT_INLINE_LAMBDA {
         const auto moves = bit_cast<Moves<Stored>>(v);
         repeat_downwards<kLanesOf<Moves<Stored>>>([&](int i) TORCH_EXT_INLINE_LAMBDA {
           store(at + move_offset<Stored>(part, i), moves[i]);
         });
       });
-    } else if constexpr (kParts == 1) {
+    } else {
+      int first = 0;
       if (__builtin_expect(stream_.step_bytes < 0, false)) {
-        at -= (kLanes - 1) * sizeof(ElementOf<Stored>);
+        at -= (kSquare - 1) * kParts * sizeof(ElementOf<Stored>);
+        first = kLanes - kParts * count;
         values = reversed(values);
       }
-      write_rows(transposed(values),
-                 [&](int i, int, Stored v) TORCH_EXT_INLINE_LAMBDA { store(at + offset_[i], v); });
+      const auto lines = transposed(bit_cast<Steps<V, kLanes>>(values));
+      const auto write_lines = [&](auto put) TORCH_EXT_INLINE_LAMBDA {
+        repeat_downwards<kLanes>([&](int i) TORCH_EXT_INLINE_LAMBDA {
+          put(at + offset_[i], convert<ElementOf<Stored>>(lines.step[lane_of_line(i)]));
+        });
+      };
+      if (__builtin_expect(count == kSteps, true)) {
+        write_lines([](char* line, Stored v) TORCH_EXT_INLINE_LAMBDA { store(line, v); });
+      } else {
+        write_lines([&](char* line, Stored v) TORCH_EXT_INLINE_LAMBDA {
+          store_lanes(line, v, first + kParts * count, first);
+        });
+      }
     }
   }
 

@@ -24,12 +24,16 @@ enum class LanesAre : uint8_t {
   Steps,  // Consecutive ones of each line in turn. Only an exact operator allows this grouping.
 };
 
-// Consecutive steps of one segment. Unless lanes are steps, they lie in one tile.
+// Consecutive steps of one segment. If lanes are tiles, a piece is one tile, and a reset starts a
+// new segment. Otherwise lanes have their own resets, and a piece with them has at most kTile
+// steps.
 struct Piece {
   int64_t segment;
   int32_t begin, count;  // Within the block.
-  uint8_t phase;         // Steps of the tile that came before it.
-  bool starts_segment, ends_segment;
+  uint8_t phase;  // Steps in the last unfolded tile: 0 where a segment starts, else 1 to kTile.
+  bool starts_segment;
+  bool ends_segment;  // At an offset or the line's end, but not at a reset.
+  bool is_reset;      // Whether it starts at a reset, and so without the initial value.
 };
 
 // An operand's part of a block. Any strides work, and a unit one is fastest.
@@ -45,20 +49,28 @@ struct Block {
   LanesAre lanes_are;
   bool reverse, exclusive;
   bool in_place;
+  bool gathers;  // Whether some stream may have no unit stride.
   int64_t width;
   const Piece* pieces;
   int64_t piece_count;
-  // The same pieces again, of other lines that lie this many steps on.
+  // Small matrices share a block as its layers. Each is cut into the same pieces, and starts
+  // layer_steps after the one before.
   int64_t layers = 1, layer_steps;
 
   int64_t origin;                  // The first step's index along the scanned axis.
   const int64_t* leads = nullptr;  // If lanes are tiles: each one's index, less the origin.
 
   Stream input[3], output, positions;
-  Stream initials;  // Null, or a step per piece.
+  // Null, or a step per piece: the value before a segment that starts there, and after one that
+  // ends.
+  Stream initials, finals;
+  // Null, or a word per layer, piece and lane, whose bit i is the reset mask at step i of the
+  // piece.
+  const uint32_t* resets = nullptr;
 
   // Per vector of lanes or per line, in the operator's own format. Kept from one block to the next.
   void* progress;
+  int64_t vector_capacity;
   void* states = nullptr;  // If lanes are tiles: what the first pass leaves for the second.
 };
 
@@ -73,6 +85,7 @@ class BlockScanner {
 
   DType element;  // Int64, Float64 or Complex128. Streams of the last two may be narrow.
   int lanes;
+  bool casts_input;                             // See ScanOperator.
   bool takes_steps;                             // Whether lanes may be steps.
   int state_bytes, progress_bytes, tile_bytes;  // Per vector. The last is of Block::states.
   int cost;  // Of an element, roughly, where that of a sum is one.

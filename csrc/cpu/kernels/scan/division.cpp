@@ -9,6 +9,8 @@
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 namespace {
 
+constexpr int64_t kAnyDepth = int64_t{1} << 30;
+
 int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 int64_t round_up(int64_t a, int64_t power_of_two) { return (a + power_of_two - 1) & -power_of_two; }
 
@@ -28,7 +30,7 @@ int closest_lines(const ScanPlan& plan, int role) {
 
 // Whether a dimension goes on where the scanned one ends.
 bool continues_axis(const ScanPlan& plan, int d) {
-  bool continues = d < plan.lines.dims;
+  bool continues = d < plan.lines.dims && !has_role(plan, ScanPlan::kFinal);
   for (int role = 0; continues && role < ScanPlan::kRoles; ++role) {
     const int64_t step = role == ScanPlan::kInitial ? 0 : plan.operand[role].step;
     continues = plan.lines.dim[d].stride[role] == plan.length * step;
@@ -51,11 +53,12 @@ bool segments_start_near(const ScanPlan& plan, int parts) {
 bool is_double(DType dtype) { return dtype == DType::Float64 || dtype == DType::Complex128; }
 
 // Floats stand for doubles wherever that loses nothing.
-DType scanned_dtype(const ScanPlan& plan, int role, DType element) {
+DType scanned_dtype(const ScanPlan& plan, int role, const BlockScanner& scanner) {
+  const DType element = scanner.element;
   if (role == ScanPlan::kPositions || element == DType::Int64) return DType::Int64;
   const DType stored = plan.operand[role].dtype;
   bool wide = is_double(stored) || is_integer(stored);
-  if (role == ScanPlan::kInput) wide &= is_double(plan.function.dtype);
+  if (role == ScanPlan::kInput && scanner.casts_input) wide &= is_double(plan.function.dtype);
   return wide ? element : is_complex(element) ? DType::Complex64 : DType::Float32;
 }
 
@@ -68,12 +71,15 @@ void Division::shape_along(const ScanPlan& plan, const BlockScanner& scanner) {
   const int64_t as_lines = divide_up(vectors, threads) * plan.length;
   const int64_t as_tiles =
       plan.lines.count() * (plan.length / lanes + kTilesSetUp) * kTilesPercent / (100 * threads);
-  if (scanner.takes_steps && threads <= 2 * plan.lines.count() &&
+  const bool has_resets = has_role(plan, ScanPlan::kReset);
+  const bool only_streams =
+      !has_resets && !has_role(plan, ScanPlan::kInitial) && !has_role(plan, ScanPlan::kFinal);
+  if (scanner.takes_steps && only_streams && threads <= 2 * plan.lines.count() &&
       (as_tiles < as_lines || plan.length >= kLongLine * plan.segments)) {
     lanes_are = LanesAre::Steps;
     strip_lines = std::min(capacity / plan.length + 1, divide_up(lines.size, threads));
     block_length = capacity;
-    depth = int64_t{1} << 30;
+    depth = kAnyDepth;
   } else if (as_tiles < as_lines) {
     lanes_are = LanesAre::Tiles;
     strip_lines = 1;
@@ -83,6 +89,7 @@ void Division::shape_along(const ScanPlan& plan, const BlockScanner& scanner) {
     strip_lines =
         round_up(std::min(capacity / plan.length + 1, divide_up(lines.size, threads)), lanes);
     block_length = capacity / lanes;
+    if (!has_resets) depth = kAnyDepth;
     return;
   }
   std::fill_n(is_along, ScanPlan::kRoles, true);
@@ -93,7 +100,7 @@ void Division::shape_across(const ScanPlan& plan, const BlockScanner& scanner) {
   bool transposes = false;
   int64_t row_bytes = 0;
   for (int role = 0; role < ScanPlan::kRoles; ++role) {
-    if (role == ScanPlan::kInitial) continue;
+    if (!is_streamed(role)) continue;
     transposes |= is_along[role];
     if (lines.stride[role] != 1) continue;
     row_bytes = std::max(row_bytes, plan.operand[role].step * size_of(scanned[role]));
@@ -148,6 +155,7 @@ void Division::list_strips(const ScanPlan& plan, int cut) {
 
 void Division::share_out(const ScanPlan& plan, const BlockScanner& scanner) {
   const int64_t count = strips.count();
+  // A thread that starts within a strip first reads the inputs before that place.
   const int per_strip = is_in_place(plan) ? 1 : static_cast<int>(threads / count);
   has_short_segments = per_strip > 1 && segments_start_near(plan, per_strip);
   if (has_short_segments) {
@@ -165,7 +173,8 @@ void Division::share_out(const ScanPlan& plan, const BlockScanner& scanner) {
   threads = static_cast<int>(std::min<int64_t>(threads, count * parts));
 }
 
-Division::Division(const ScanPlan& plan, const BlockScanner& scanner) {
+Division::Division(const ScanPlan& plan, const BlockScanner& scanner)
+    : casts_input(scanner.casts_input) {
   int closest = -1;
   for (int role : {ScanPlan::kOutput + 0, ScanPlan::kInput + 0, ScanPlan::kInput + 1}) {
     if (closest < 0) closest = closest_lines(plan, role);
@@ -175,7 +184,7 @@ Division::Division(const ScanPlan& plan, const BlockScanner& scanner) {
   lines = plan.lines.dim[cut];
   for (int role = 0; role < ScanPlan::kRoles; ++role) {
     const int64_t step = plan.operand[role].step, stride = lines.stride[role];
-    scanned[role] = scanned_dtype(plan, role, scanner.element);
+    scanned[role] = scanned_dtype(plan, role, scanner);
     is_along[role] = step == 0 || stride == 0 ? along : plan.length > 1 && step < stride;
   }
   threads = threads_for(plan.lines.count() * plan.length * scanner.cost, kThreadElements);

@@ -11,6 +11,18 @@ inline bool is_in_place(const ScanPlan& plan) {
   return plan.operand[ScanPlan::kOutput].data == plan.operand[ScanPlan::kInput].data;
 }
 
+inline bool has_role(const ScanPlan& plan, int role) { return plan.operand[role].data != nullptr; }
+
+// Whether the role is an input or output that the scanner sees as a Stream of a block.
+constexpr bool is_streamed(int role) {
+  return role == ScanPlan::kOutput || role == ScanPlan::kPositions || role >= ScanPlan::kInput;
+}
+
+// Whether a line may restart before its end.
+inline bool is_segmented(const ScanPlan& plan) {
+  return plan.offsets != nullptr || has_role(plan, ScanPlan::kReset);
+}
+
 struct Division {
   Division(const ScanPlan& plan, const BlockScanner& scanner);
 
@@ -18,6 +30,7 @@ struct Division {
   // than its lines.
   DType scanned[ScanPlan::kRoles];
   bool is_along[ScanPlan::kRoles];
+  bool casts_input;
   bool gathers = false;  // Whether operands with no unit stride are scanned where they lie.
 
   LanesAre lanes_are = LanesAre::Lines;

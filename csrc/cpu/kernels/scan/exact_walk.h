@@ -17,9 +17,9 @@ class ExactWalk {
  public:
   static void run(const Op& op, const Block& block) {
     if constexpr (Access<Value>::kFloating) {
-      if (block.output.narrow) return run<Known::Yes>(op, block);
+      if (block.output.narrow) return run_as<Known::Yes>(op, block);
     }
-    run<Known::No>(op, block);
+    run_as<Known::No>(op, block);
   }
 
  private:
@@ -39,12 +39,9 @@ class ExactWalk {
   struct Last {
     static constexpr int source(int) { return kLanes - 1; }
   };
-  struct Mirrored {
-    static constexpr int source(int lane) { return kLanes - 1 - lane; }
-  };
 
   template <Known kNarrow>
-  static void run(const Op op, const Block& block) {
+  static void run_as(const Op op, const Block& block) {
     const bool exclusive = !Op::kWritesPositions && block.exclusive;
     for (int64_t line = 0; line < block.width; ++line) {
       State& kept = static_cast<State*>(block.progress)[line];
@@ -80,7 +77,7 @@ class ExactWalk {
                     stream.step_bytes, kLanes * stream.step_bytes};
     };
     const auto in_order = [mirrored](auto v) TORCH_EXT_INLINE_LAMBDA {
-      return mirrored ? shuffle<Mirrored>(v, v) : v;
+      return mirrored ? shuffle<Mirrored<kLanes>>(v, v) : v;
     };
     const Access<Value, Format> input(as_vectors(block.input[0]), lanes);
     const Access<Value, Format> output(as_vectors(block.output), lanes);
@@ -110,7 +107,7 @@ class ExactWalk {
         // A second combination waits less for the vector before, and pays if it is cheap.
         const State total =
             Tuning<Op>::kCommutes ? op.combine(prefix, last_of(own)) : last_of(state);
-        if (exclusive) state = Words<State>::template shuffled<ShiftedUp>(prefix, state);
+        if (exclusive) state = shuffled<ShiftedUp>(prefix, state);
         prefix = total;
       }
       if constexpr (kWrites) {
@@ -122,17 +119,14 @@ class ExactWalk {
     }
   }
 
-  static TORCH_EXT_INLINE State last_of(State state) {
-    return Words<State>::template shuffled<Last>(state, state);
-  }
+  static TORCH_EXT_INLINE State last_of(State state) { return shuffled<Last>(state, state); }
 
   template <int kHalf = 1>
   static TORCH_EXT_INLINE State scan_lanes(const Op& op, State state) {
     if constexpr (kHalf == kLanes) {
       return state;
     } else {
-      const State earlier =
-          Words<State>::template shuffled<FromLowerHalf<kHalf>>(op.identity(), state);
+      const State earlier = shuffled<FromLowerHalf<kHalf>>(op.identity(), state);
       return scan_lanes<2 * kHalf>(op, op.combine(earlier, state));
     }
   }

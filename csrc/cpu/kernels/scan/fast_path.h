@@ -1,148 +1,92 @@
-// Shortcuts for ordinary values. An operator that has none here still works.
+// Cheaper forms of the operators, for ordinary values. An operator that has none here still works.
 //
-// A state is plain if some of its fields are known constants: compress leaves those out and expand
-// puts them back, so that the compiler drops their arithmetic. Folding the shortcut's lift without
-// normalizing gives the same numbers as the operator does, provided that is_plain holds for all
-// inputs, and stays_plain for every fourth state.
+// A fast path gives exactly its operator's bits while values stay in some range. It leaves out the
+// fields of the state that are constant there, and normalizes less often. FastPath<Op> defines:
+//
+//   Tile, Total                  the fold of a tile so far, and the fold from the segment's start
+//   empty()                      the Tile of no elements
+//   step(op, tile, inputs, t)    the tile with one more element
+//   join(total, tile)            the Total at the end of the tile
+//   project(op, total, inputs)   the output
+//   as_tile(state, check), as_total(state, check), tile_state(tile), total_state(total)
+//                                conversions from and to the operator's State
+//   Check                        is shown the values as they pass, and tells if all were in range
+//
+// Where a check fails, the engine takes the same steps again with the operator itself.
 #pragma once
 
+#include "cpu/kernels/scan/access.h"
 #include "cpu/kernels/scan/tuning.h"
 #include "math/scaled.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 
+// The most steps between two calls of Check::settle_tile. The ranges below allow for this many.
+constexpr int kStepsUnchecked = 4;
+
+// The least and greatest size among some numbers. It ignores zeros, infinities and NaN.
+class Sizes {
+ public:
+  // One step off in its bits, zero or infinity becomes NaN, which loses every comparison.
+  TORCH_EXT_INLINE void add(Doubles x) {
+    least_ = smaller(bit_cast<Doubles>(bits_of(magnitude(x)) - 1), least_);
+    greatest_ = larger(bit_cast<Doubles>(bits_of(magnitude(x)) + 1), greatest_);
+  }
+  TORCH_EXT_INLINE void add(Complex<Doubles> z) { add(z.re), add(z.im); }
+
+  TORCH_EXT_INLINE Mask below(double most) const { return greatest_ < most; }
+  TORCH_EXT_INLINE Mask within(double least, double most) const {
+    return (least_ > least) & below(most);
+  }
+
+ private:
+  Doubles least_ = splat<Doubles>(1), greatest_ = splat<Doubles>(1);
+};
+
+// A check that finds no fault. Those below override what they need to.
+struct Unchecked {
+  Mask holds = Doubles{} == Doubles{};
+
+  // Not called where all are floats and the path has kTakesAnyFloat.
+  template <typename Value>
+  TORCH_EXT_INLINE void see_inputs(const Value*) {}
+  // After each step. With kResets, the tile may be dropped before it is settled.
+  template <bool kResets, typename Value, typename Total, typename Tile>
+  TORCH_EXT_INLINE void see_step(const Value* /*inputs*/, Total, Tile) {}
+  // These two may also bring the fields back in range.
+  template <typename Tile>
+  TORCH_EXT_INLINE void settle_tile(Tile&) {}
+  template <typename Total>
+  TORCH_EXT_INLINE void settle_total(Total&) {}
+
+  TORCH_EXT_INLINE bool passed() const { return all_lanes(holds); }
+};
+
+// The operator itself, in the form of a fast path.
 template <typename Op>
-struct NoFastPath {
+struct GeneralPath {
   using State = typename Op::State;
-  using Inputs = typename Op::Inputs;
-  using V = typename Op::V;
+  using Tile = State;
+  using Total = State;
+  using Check = Unchecked;
+  static constexpr bool kIsGeneral = true, kTakesAnyFloat = true;
 
-  static constexpr bool kHasPlainCase = false;
-  // Whether is_plain may be assumed of inputs that were floats.
-  static constexpr bool kFloatsArePlain = false;
-  // Whether the identity survives compress and expand as a later operand of combine.
-  static constexpr bool kIdentityIsPlain = true;
-  // Whether is_plain_prefix(state) exists, to say that outputs are the same if this earlier operand
-  // of combine is compressed and expanded. After any other prefix, a state must be normalized.
-  static constexpr bool kHasPlainPrefix = false;
-
-  static TORCH_EXT_INLINE State lift(const Op& op, const Inputs& in, typename Op::Position t) {
-    return op.lift(in, t);
+  static TORCH_EXT_INLINE Tile empty() { return Op::identity(); }
+  static TORCH_EXT_INLINE Tile step(const Op& op, Tile tile, const typename Op::Inputs& in,
+                                    Positions t) {
+    return Op::normalize(Op::combine(tile, op.lift(in, t)));
   }
-  static TORCH_EXT_INLINE auto stays_plain(State) { return V{} == V{}; }
-  static TORCH_EXT_INLINE State compress(State state) { return state; }
-  static TORCH_EXT_INLINE State expand(State state) { return state; }
+  static TORCH_EXT_INLINE Total join(Total total, Tile tile) { return Op::combine(total, tile); }
+  static TORCH_EXT_INLINE auto project(const Op& op, Total total, const typename Op::Inputs& in) {
+    return op.project(total, in);
+  }
+  static TORCH_EXT_INLINE Tile as_tile(State state, Check&) { return state; }
+  static TORCH_EXT_INLINE Total as_total(State state, Check&) { return state; }
+  static TORCH_EXT_INLINE State tile_state(Tile tile) { return tile; }
+  static TORCH_EXT_INLINE State total_state(Total total) { return total; }
 };
 
 template <typename Op>
-struct FastPath : NoFastPath<Op> {};
-
-template <typename Value>
-struct FastPath<DoubleSum<Value>> : NoFastPath<DoubleSum<Value>> {
-  using Op = DoubleSum<Value>;
-  using State = typename Op::State;
-  static constexpr bool kHasPlainCase = true, kHasPlainPrefix = true;
-
-  static TORCH_EXT_INLINE State lift(const Op&, const Value* x, typename Op::Position) {
-    return expand(x[0]);
-  }
-  static TORCH_EXT_INLINE auto is_plain(const Value* x) { return magnitude(x[0]) < Op::kHuge; }
-  static TORCH_EXT_INLINE auto is_plain_prefix(State state) { return magnitude(state.huge) == 0.0; }
-  static TORCH_EXT_INLINE Value compress(State state) { return state.ordinary; }
-  // The compiler may drop x + -0, but not x + 0.
-  static TORCH_EXT_INLINE State expand(Value total) { return {total, -constant<Value>(0)}; }
-};
-
-// With four more factors, even floats, and a normalized prefix, such a product is still a normal
-// double. The range reaches further down for the sake of small probabilities.
-template <typename Value>
-TORCH_EXT_INLINE auto is_plain_product(Value x) {
-  return is_zero_or_within(x, kIsReal<Value> ? 0x1p-320 : 0x1p-128, 0x1p128);
-}
-
-template <typename Value>
-struct FastPath<Product<Value>> : NoFastPath<Product<Value>> {
-  using Op = Product<Value>;
-  using State = typename Op::State;
-  static constexpr bool kHasPlainCase = true, kFloatsArePlain = true;
-
-  static TORCH_EXT_INLINE State lift(const Op&, const Value* x, typename Op::Position) {
-    return expand(x[0]);
-  }
-  static TORCH_EXT_INLINE auto is_plain(const Value* x) { return is_moderate(x[0], 0x1p48); }
-  static TORCH_EXT_INLINE auto stays_plain(State state) {
-    return is_plain_product(compress(state));
-  }
-  static TORCH_EXT_INLINE Value compress(State state) { return mantissa_of(state); }
-  static TORCH_EXT_INLINE State expand(Value mantissa) { return unscaled(mantissa); }
-};
-
-template <typename Value>
-struct FastPath<Recurrence<Value>> : NoFastPath<Recurrence<Value>> {
-  using Op = Recurrence<Value>;
-  using State = typename Op::State;
-  static constexpr bool kHasPlainCase = true, kFloatsArePlain = true, kHasPlainPrefix = true;
-
-  struct Plain {
-    Value gate, h;
-  };
-
-  static TORCH_EXT_INLINE State lift(const Op& op, const Value* in, typename Op::Position) {
-    return expand({in[1], op.transposed ? in[1] * in[0] : in[0]});
-  }
-  static TORCH_EXT_INLINE auto is_plain(const Value* in) {
-    return is_moderate(in[0], 0x1p128) & is_moderate(in[1], 0x1p48);
-  }
-  static TORCH_EXT_INLINE auto stays_plain(State state) {
-    return is_plain_product(compress(state).gate) & is_moderate(compress(state).h, 0x1p128);
-  }
-  static TORCH_EXT_INLINE auto is_plain_prefix(State state) {
-    if constexpr (kIsReal<Value>) {
-      return is_unscaled(state.term) & (state.from_positive == 0.0);
-    } else {
-      return is_unscaled(state.term);
-    }
-  }
-  static TORCH_EXT_INLINE Plain compress(State state) {
-    return {mantissa_of(state.gate), mantissa_of(state.term)};
-  }
-  static TORCH_EXT_INLINE State expand(Plain plain) {
-    return Op::affine(unscaled(plain.gate), unscaled(plain.h));
-  }
-};
-
-template <typename Value>
-struct FastPath<SoftmaxSum<Value>> : NoFastPath<SoftmaxSum<Value>> {
-  using Op = SoftmaxSum<Value>;
-  using State = typename Op::State;
-  static constexpr bool kHasPlainCase = true, kIdentityIsPlain = false;
-
-  static TORCH_EXT_INLINE State lift(const Op&, const Value* in, typename Op::Position) {
-    return expand(State::exp(-in[1], -real_part(in[1])) * in[0]);
-  }
-  static TORCH_EXT_INLINE auto is_plain(const Value* in) {
-    return magnitude(real_part(in[1])) < State::kStep / 2;
-  }
-  static TORCH_EXT_INLINE Value compress(State state) { return state.sum; }
-  static TORCH_EXT_INLINE State expand(Value sum) { return {sum, splat<LaneOf<Value>>(0)}; }
-};
-
-template <typename Value>
-struct FastPath<LogSum<Value>> : NoFastPath<LogSum<Value>> {
-  using Op = LogSum<Value>;
-  using State = typename Op::State;
-  static constexpr bool kHasPlainCase = true, kIdentityIsPlain = false;
-
-  static TORCH_EXT_INLINE State lift(const Op&, const Value* x, typename Op::Position) {
-    return expand(Op::Terms::of(x[0], Op::Term::exp(x[0], real_part(x[0]))));
-  }
-  static TORCH_EXT_INLINE auto is_plain(const Value* x) {
-    return magnitude(real_part(x[0])) < Op::Term::kStep / 2;
-  }
-  static TORCH_EXT_INLINE auto compress(State state) { return state.terms; }
-  static TORCH_EXT_INLINE State expand(typename Op::Terms sum) {
-    return {sum, splat<LaneOf<Value>>(0)};
-  }
-};
+struct FastPath : GeneralPath<Op> {};
 
 }  // namespace torch_ext::cpu::TORCH_EXT_ISA

@@ -23,7 +23,8 @@ class Operands {
   template <typename Take>
   void take_buffers(Take take, int64_t elements) {
     for (int role = 0; role < ScanPlan::kRoles; ++role) {
-      if (has(role)) buffer_[role] = take(elements * size_of(scanned_dtype(role)));
+      if (has(role) && role != Role::kReset)
+        buffer_[role] = take(elements * size_of(scanned_dtype(role)));
     }
     if (rounds_input()) rounded_ = take(elements * size_of(plan_.function.dtype));
   }
@@ -82,21 +83,31 @@ class Operands {
                 columns(role));
   }
 
+  // The strip's reset mask, from the first step of the scan.
+  Stream mask() const {
+    const int64_t step = plan_.operand[Role::kReset].step;
+    return {strip_[Role::kReset] + (plan_.reverse ? (plan_.length - 1) * step : 0),
+            division_.lines.stride[Role::kReset], plan_.reverse ? -step : step};
+  }
+
   // Step p has the lines' initial values, if piece p starts a segment.
   Stream open_initials(const Piece* pieces, int64_t count) const {
-    const auto& operand = plan_.operand[Role::kInitial];
-    const DType dtype = scanned_dtype(Role::kInitial);
-    const Stream rows{buffer_[Role::kInitial], size_of(dtype),
-                      operand.step == 0 ? 0 : lines_ * size_of(dtype), is_narrow(dtype), true};
+    const Stream rows = per_piece(Role::kInitial);
     for (int64_t p = 0; p < count; ++p) {
       if (!pieces[p].starts_segment) continue;
-      char* from =
-          strip_[Role::kInitial] + pieces[p].segment * operand.step * size_of(operand.dtype);
-      copy_matrix({rows.data + p * rows.step_bytes, dtype, 0, 1},
-                  {from, operand.dtype, 0, division_.lines.stride[Role::kInitial]}, 1, lines_);
-      if (operand.step == 0) break;
+      copy_matrix(row_of(Role::kInitial, p), of_segment(Role::kInitial, pieces[p]), 1, lines_);
+      if (rows.step_bytes == 0) break;
     }
     return rows;
+  }
+
+  // Step p takes their final values, if piece p ends one.
+  Stream open_finals() const { return per_piece(Role::kFinal); }
+  void close_finals(const Piece* pieces, int64_t count) const {
+    for (int64_t p = 0; p < count; ++p) {
+      if (!pieces[p].ends_segment) continue;
+      copy_matrix(of_segment(Role::kFinal, pieces[p]), row_of(Role::kFinal, p), 1, lines_);
+    }
   }
 
  private:
@@ -107,10 +118,24 @@ class Operands {
     return scanned == DType::Float32 || scanned == DType::Complex64;
   }
 
+  Stream per_piece(int role) const {
+    const DType dtype = scanned_dtype(role);
+    return {buffer_[role], size_of(dtype),
+            plan_.operand[role].step == 0 ? 0 : lines_ * size_of(dtype), is_narrow(dtype), true};
+  }
+  Matrix row_of(int role, int64_t piece) const {
+    return {buffer_[role] + piece * per_piece(role).step_bytes, scanned_dtype(role), 0, 1};
+  }
+  Matrix of_segment(int role, const Piece& piece) const {
+    const auto [data, dtype, step] = plan_.operand[role];
+    return {strip_[role] + piece.segment * step * size_of(dtype), dtype, 0,
+            division_.lines.stride[role]};
+  }
+
   // Other casts are those of staging, or exact.
   bool rounds_input() const {
     const DType dtype = plan_.function.dtype;
-    return is_half(dtype) && dtype != plan_.operand[Role::kInput].dtype;
+    return division_.casts_input && is_half(dtype) && dtype != plan_.operand[Role::kInput].dtype;
   }
 
   // An operand's block as a matrix in the order of its memory.

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "cpu/kernels/scan/block.h"
+#include "cpu/kernels/scan/resets.h"
 #include "plan/scan.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
@@ -16,6 +16,12 @@ class PieceCursor {
 
   int64_t place() const { return place_; }
 
+  // From here on, pieces also end before each reset of this line of a mask.
+  void follow(const Stream& mask) {
+    if (mask.data != mask_.data) place_ = last_reset_ = 0;
+    mask_ = mask;
+  }
+
   // Goes to where a block with this limit ends.
   void seek(int64_t limit) {
     segment_ = 0;
@@ -23,10 +29,15 @@ class PieceCursor {
       const int64_t middle = (segment_ + after) / 2;
       (boundary(middle) <= limit ? segment_ : after) = middle;
     }
-    place_ = limit - ((limit - boundary(segment_)) & (grid_ - 1));
+    if (mask_.data != nullptr) {
+      if (limit < place_) place_ = last_reset_ = 0;
+      last_reset_ =
+          std::max(last_reset_, find_last_reset(mask_, place_, std::min(limit + 1, plan_.length)));
+    }
+    place_ = limit - ((limit - start()) & (grid_ - 1));
   }
 
-  void rewind_segment() { place_ = boundary(segment_); }
+  void rewind_segment() { place_ = start(); }
   void skip(int64_t count) { place_ += count; }
 
   // Writes pieces from here to at most `limit`, and returns their end. They break at multiples of
@@ -34,33 +45,40 @@ class PieceCursor {
   Piece* cut(int64_t limit, int64_t depth, Piece* piece) {
     const int64_t origin = place_, last_segment = plan_.segments - 1;
     int64_t place = place_, segment = segment_;
-    int64_t begin = boundary(segment), end = boundary(segment + 1);
+    int64_t begin = start(), end = boundary(segment + 1);
     while (place < limit) {
       while (end <= place) {
         begin = end;
         end = boundary(++segment + 1);
       }
-      const int64_t stop = end <= limit ? end : place + ((limit - place) & -grid_);
+      bool is_reset = false;
+      int64_t restart = end;
+      if (mask_.data != nullptr) {
+        is_reset = mask_.data[place * mask_.step_bytes] != 0;
+        if (is_reset) begin = last_reset_ = place;
+        restart = find_reset(mask_, place + 1, std::min(end, limit + 1));
+      }
+      const int64_t stop = restart <= limit ? restart : place + ((limit - place) & -grid_);
       if (stop == place) break;
       const int64_t number = plan_.reverse ? last_segment - segment : segment;
-      // Only the first piece can start a segment or be out of step, and only the last be short.
-      bool starts = place == begin;
-      int64_t next = place + depth - ((place - begin) & (depth - 1));
-      for (; next < stop; place = next, next += depth, starts = false) {
+      const auto add = [&](int64_t next, bool ends) {
+        const bool starts = place == begin;
+        const auto phase =
+            static_cast<uint8_t>(starts ? 0 : ((place - begin - 1) & (kTile - 1)) + 1);
         *piece++ = {number,
                     static_cast<int32_t>(place - origin),
                     static_cast<int32_t>(next - place),
-                    static_cast<uint8_t>((place - begin) & (kTile - 1)),
+                    phase,
                     starts,
-                    false};
-      }
-      *piece++ = {number,
-                  static_cast<int32_t>(place - origin),
-                  static_cast<int32_t>(stop - place),
-                  static_cast<uint8_t>((place - begin) & (kTile - 1)),
-                  starts,
-                  stop == end};
-      place = stop;
+                    ends,
+                    starts && is_reset};
+        place = next;
+      };
+      // Only the first piece can be out of step, and only the last be short.
+      for (int64_t next = place + depth - ((place - begin) & (depth - 1)); next < stop;
+           next += depth)
+        add(next, false);
+      add(stop, stop == end);
     }
     place_ = place;
     segment_ = segment;
@@ -68,6 +86,8 @@ class PieceCursor {
   }
 
  private:
+  int64_t start() const { return std::max(boundary(segment_), last_reset_); }
+
   int64_t boundary(int64_t index) const {
     if (plan_.offsets == nullptr) return index * plan_.length;
     if (plan_.reverse) index = plan_.segments - index;
@@ -80,6 +100,8 @@ class PieceCursor {
   const ScanPlan& plan_;
   int64_t grid_;
   int64_t place_ = 0, segment_ = 0;
+  Stream mask_;
+  int64_t last_reset_ = 0;  // None lies between this and place_.
 };
 
 }  // namespace torch_ext::cpu::TORCH_EXT_ISA

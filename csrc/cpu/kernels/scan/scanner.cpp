@@ -3,7 +3,7 @@
 
 #include "cpu/kernels/scan/exact_walk.h"
 #include "cpu/kernels/scan/loops.h"
-#include "cpu/kernels/scan/words.h"
+#include "cpu/kernels/scan/tile_fold.h"
 #include TORCH_EXT_OPERATOR_HEADER
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
@@ -23,57 +23,39 @@ class Scanner final : public BlockScanner {
                                     : DType::Float64;
     lanes = kLanes;
     state_bytes = sizeof(State);
-    progress_bytes = sizeof(Progress<State>);
+    progress_bytes = Progress<Op>::kBytes;
+    casts_input = Op::kCastsInput;
     takes_steps = kTakesSteps;
-    tile_bytes = kTile * sizeof(PlainOf<Op>);
+    tile_bytes = kTile * sizeof(typename FastPath<Op>::Tile);
     cost = Tuning<Op>::kCost * Values::kParts;
   }
 
-  void write_outputs(const Block& block) const override { sweep<Pass::Write, Pass::Replay>(block); }
-  void skip_outputs(const Block& block) const override { sweep<Pass::Skip, Pass::Record>(block); }
+  void write_outputs(const Block& block) const override { sweep(block, true); }
+  void skip_outputs(const Block& block) const override { sweep(block, false); }
 
-  // Every lane does the same work, so that the bits are those that lines get.
-  void fold_tiles(const Block& block, const Piece* tiles, void* shared) const override {
-    using W = Words<State>;
-    auto* progress = static_cast<Progress<State>*>(block.progress);
-    const bool has_initials = Op::kTakesInitial && block.initials.data != nullptr;
-    const bool is_segmented = tiles[0].segment != tiles[block.width - 1].segment;
-    State prefix = *static_cast<State*>(shared);
-    for (int64_t v = 0, width = block.width; v * kLanes < width; ++v) {
-      repeat<kLanes>([&](int line) TORCH_EXT_INLINE_LAMBDA {
-        const int64_t tile = v * kLanes + line;
-        const int lane = Values::lane_of_line(line);
-        if (tile >= width) return W::set_lane(progress[v].prefix, lane, op_.identity());
-        if (is_segmented && !has_initials) {
-          prefix = W::choose(tiles[tile].starts_segment, op_.identity(), prefix);
-        } else if (__builtin_expect(tiles[tile].starts_segment, false)) {
-          prefix = W::get_lane(start_of_segment(op_, block, tile, 0, 1), 0);
-        }
-        W::set_lane(progress[v].prefix, lane, prefix);
-        prefix = op_.normalize(op_.combine(prefix, W::get_lane(progress[v].running, lane)));
-      });
-    }
-    *static_cast<State*>(shared) = prefix;
+  void fold_tiles(const Block& block, const Piece* tiles, void* prefix) const override {
+    TileFold<Op>(op_, block, tiles).run(*static_cast<State*>(prefix));
   }
 
  private:
-  template <Pass kOfLines, Pass kOfTiles>
-  void sweep(const Block& block) const {
+  void sweep(const Block& block, bool writes) const {
     if constexpr (kTakesSteps) {
       if (block.lanes_are == LanesAre::Steps) {
-        return ExactWalk<Op, kOfLines == Pass::Write>::run(op_, block);
+        return (writes ? ExactWalk<Op, true>::run : ExactWalk<Op, false>::run)(op_, block);
       }
     }
-    const auto run =
-        block.lanes_are == LanesAre::Tiles ? Loops<Op, kOfTiles>::run : Loops<Op, kOfLines>::run;
-    auto* progress = static_cast<Progress<State>*>(block.progress);
+    const bool of_lines = block.lanes_are == LanesAre::Lines;
+    const auto run = !of_lines
+                         ? (writes ? Loops<Op, Pass::Replay>::run : Loops<Op, Pass::Record>::run)
+                     : block.resets ? Loops<Op, Pass::LinesWithResets>::run
+                                    : Loops<Op, Pass::Lines>::run;
     const int64_t full = block.width / kLanes;
     int rest = block.width % kLanes;
-    if (full > 0) run(op_, block, {0, full, kLanes, progress});
+    if (full > 0) run(op_, block, {0, full, 0, kLanes, writes});
     if (rest == 0) return;
     // A last vector that shares lines with the one before is faster than a partly empty one.
-    if (full > 0 && !block.in_place && block.lanes_are == LanesAre::Lines) rest = kLanes;
-    run(op_, block, {block.width - rest, 1, rest, progress + full});
+    if (full > 0 && !block.in_place && of_lines) rest = kLanes;
+    run(op_, block, {full, 1, block.width - rest, rest, writes});
   }
 
   Op op_;

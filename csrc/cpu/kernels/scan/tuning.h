@@ -72,15 +72,15 @@ struct Cost {
     return false;
   }
 
-  // The settings of the operator's members, numbered from zero. Each gets a loop in which they
-  // are constants.
-  static constexpr int kVariants = 1;
+  // The usual setting of the operator's members, which the loops for floats take as constants.
   template <typename Op>
-  static TORCH_EXT_INLINE int variant(const Op&) {
-    return 0;
+  static TORCH_EXT_INLINE Op usual(const Op& op) {
+    return op;
   }
   template <typename Op>
-  static TORCH_EXT_INLINE void set_variant(Op&, int) {}
+  static TORCH_EXT_INLINE bool is_usual(const Op&) {
+    return true;
+  }
   template <typename Op>
   static TORCH_EXT_INLINE bool reads(const Op&, int /*input*/) {
     return true;
@@ -88,7 +88,7 @@ struct Cost {
 };
 
 template <typename Op>
-struct Tuning : Cost<8> {};
+struct Tuning : Cost<12> {};
 
 template <typename Value>
 struct Tuning<Sum<Value>> : Cost<1> {
@@ -122,12 +122,8 @@ struct Tuning<SoftmaxSum<Value>> : Cost<12> {};
 template <typename Value>
 struct Tuning<Recurrence<Value>> : Cost<4> {
   using Op = Recurrence<Value>;
-  static constexpr int kVariants = 4;
-  static TORCH_EXT_INLINE int variant(const Op& op) { return op.weighted + 2 * op.transposed; }
-  static TORCH_EXT_INLINE void set_variant(Op& op, int variant) {
-    op.weighted = variant % 2;
-    op.transposed = variant / 2;
-  }
+  static TORCH_EXT_INLINE Op usual(const Op&) { return {}; }
+  static TORCH_EXT_INLINE bool is_usual(const Op& op) { return !op.weighted && !op.transposed; }
   static TORCH_EXT_INLINE bool reads(const Op& op, int input) { return input < 2 || op.weighted; }
 };
 

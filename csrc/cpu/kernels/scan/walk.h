@@ -1,254 +1,206 @@
-// Takes vectors of lanes through the steps of a piece.
+// The inner loop: takes vectors of lanes through the steps of a piece, on the fast path.
 #pragma once
 
-#include "cpu/kernels/scan/access.h"
-#include "cpu/kernels/scan/fast_path.h"
-#include "cpu/kernels/scan/tuning.h"
+#include "cpu/kernels/scan/general_walk.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 
-template <typename State>
-struct Progress {
-  State prefix;   // The fold of the finished tiles.
-  State running;  // The fold of this tile so far.
-  bool is_plain;  // Whether the operator's shortcut has held for this tile so far.
-};
-
 enum class Pass {
-  Write,       // Of any piece of some lines.
-  WriteWhole,  // Of a whole segment with no initial value, which needs no progress.
-  Skip,        // Makes the same progress with no outputs.
-  Record,      // Skips through tiles, and leaves their states...
-  Replay,      // ...from which this writes.
+  Lines,            // The only pass, where lanes are lines.
+  LinesWithResets,  // The same, with a reset mask.
+  Record,           // Where lanes are tiles, the first pass stores the state after each step,
+  Replay,           // and the second combines those with each tile's prefix.
 };
 
 constexpr bool is_of_tiles(Pass pass) { return pass == Pass::Record || pass == Pass::Replay; }
 
-// The last of several inputs is a weight or an index, which is often wider than the others.
-template <typename Op>
-constexpr int kUniformInputs = std::max(Op::kInputs - 1, 1);
-
-template <typename Op>
-using PlainOf = decltype(FastPath<Op>::compress(typename Op::State{}));
-
-template <typename Op, Pass kPass, typename Format = AnyFormat>
+template <typename Op, Pass kPass, typename Format>
 class Walk {
-  using State = typename Op::State;
   using Value = typename Op::Value;
   using Inputs = typename Op::Inputs;
-  using Position = typename Op::Position;
-  using Plain = PlainOf<Op>;
+  using Path = FastPath<Op>;
+  using Fast = Carry<Op, Path>;
+  using Tile = typename Path::Tile;
+  using Total = typename Path::Total;
 
-  static constexpr bool kWrites = kPass != Pass::Skip && kPass != Pass::Record;
-  static constexpr bool kWhole = kPass == Pass::WriteWhole;
-  // Where grouping makes no difference, a tile goes on from its prefix, which spares each output
-  // a combination.
-  static constexpr bool kContinues = Op::kIsExact && (kPass == Pass::Write || kWhole);
+  static constexpr int kSquare = Access<Value>::kSquare;
+  static constexpr bool kOfTiles = is_of_tiles(kPass), kResets = kPass == Pass::LinesWithResets;
+  // Where grouping makes no difference, a whole segment is one tile and there is no prefix.
+  static constexpr bool kOneTile = Op::kIsExact && !kOfTiles;
+  // Then a segment's last steps are a square that is partly masked, and not single steps.
+  static constexpr bool kOnlySquares = Format::across == Known::No;
 
  public:
   // Each vector has `lanes` in use.
-  TORCH_EXT_INLINE Walk(const Op& op, const Block& block, int lanes)
-      : op_(op),
+  TORCH_EXT_INLINE Walk(const Op& op, const Block& block, int lanes, bool writes)
+      : streams_(op, block, lanes),
+        progress_(block),
         block_(block),
         lanes_(lanes),
+        writes_(kOfTiles ? kPass == Pass::Replay : writes),
         exclusive_(!Op::kWritesPositions && block.exclusive),
-        direction_(splat<Position>(block.reverse ? -1 : 1)),
-        output_(block.output, lanes),
-        positions_(block.positions, lanes) {
-    has_squares_ =
-        !kWrites || (output_.has_squares() && (!Op::kWritesPositions || positions_.has_squares()));
-    repeat<Op::kInputs>([&](int k) TORCH_EXT_INLINE_LAMBDA {
-      input_[k] = {block.input[k], lanes, k >= kUniformInputs<Op>};
-      if (Tuning<Op>::reads(op_, k)) has_squares_ &= input_[k].has_squares();
-      if (k < 2) has_wide_input_ |= !input_[k].is_narrow();
-    });
-  }
+        has_initials_(Op::kTakesInitial && block.initials.data != nullptr),
+        has_finals_(Op::kTakesInitial && !kOfTiles && block.finals.data != nullptr),
+        direction_(splat<Positions>(block.reverse ? -1 : 1)) {}
 
-  // For each vector from the one at `lane`. The piece lies `shift` steps on, in a later layer.
-  TORCH_EXT_INLINE void run(const Piece piece, int64_t shift, int64_t lane, int64_t vectors,
-                            Progress<State>* kept) const {
-    const int64_t end = shift + piece.begin + piece.count;
-    const bool starts_tile = kWhole || is_of_tiles(kPass) || piece.phase == 0;
-    const bool ends_tile = piece.phase + piece.count == kTile && !piece.ends_segment;
-    Place first = place_of(lane, shift + piece.begin);
-    first.position += block_.origin + (block_.reverse ? -piece.begin : piece.begin);
-    for (; vectors > 0; --vectors, ++kept, lane += kLanes, to_next_vector(first)) {
-      State prefix = kWhole ? op_.identity() : kept->prefix;
-      State running = kContinues ? prefix : op_.identity();
-      bool is_plain = kPass != Pass::Replay || !FastPath<Op>::kHasPlainCase || kept->is_plain;
-      if (!starts_tile) {
-        running = kContinues ? op_.combine(prefix, kept->running) : kept->running;
-        is_plain = !FastPath<Op>::kHasPlainCase || kept->is_plain;
-      }
-      int left = piece.count;
-      if (__builtin_expect(is_plain, true)) {
-        Place place = first;
-        if (kPass == Pass::Record) place.position += load<Position>(block_.leads + lane);
-        if (is_of_tiles(kPass))
-          place.states = static_cast<Plain*>(block_.states) + lane / kLanes * kTile;
-        Plain plain = FastPath<Op>::compress(running);
-        const int fresh = starts_tile && exclusive_ ? left : 0;
-        if (has_squares_) run_plain<kLanes>(place, left, fresh, prefix, plain);
-        run_plain<1>(place, left, fresh, prefix, plain);
-        if (FastPath<Op>::kIdentityIsPlain || left != piece.count)
-          running = FastPath<Op>::expand(plain);
-      }
-      if constexpr (FastPath<Op>::kHasPlainCase) {
-        if (__builtin_expect(left > 0, false)) {
-          // Copies, so that the states never have to live in memory.
-          State copies[] = {prefix, running};
-          Walk<Op, Pass::Write>::run_general(op_, block_, lanes_, lane, end - left, end,
-                                             kWrites ? &copies[0] : nullptr, copies[1]);
-          prefix = copies[0];
-          running = copies[1];
+  // For the vectors from v to `end`, the first of which starts at `lane`. The piece lies `shift`
+  // steps on, in a later layer. `resets` is the piece's row of Block::resets.
+  TORCH_EXT_INLINE void run(const Op& op, const Piece piece, int64_t shift, const uint32_t* resets,
+                            int64_t lane, int64_t v, int64_t end) const {
+    const bool is_fresh =
+        kPass == Pass::Record || (!kOfTiles && piece.starts_segment && !has_initials_);
+    const bool is_kept = kPass == Pass::Record || !piece.ends_segment || has_finals_;
+    const int64_t last_step = shift + piece.begin + piece.count;
+    Place first = streams_.place_of(lane, shift + piece.begin);
+    const int64_t position = block_.origin + (block_.reverse ? -piece.begin : piece.begin);
+    for (; v < end; ++v, lane += kLanes, streams_.to_next_vector(first)) {
+      Cursor at{first, piece.count, piece.phase, splat<Positions>(position), {}, {}, nullptr};
+      if (kOfTiles) at.position += load<Positions>(block_.leads + lane);
+      if (kOfTiles) at.states = static_cast<Tile*>(block_.states) + v * kTile;
+      if (kResets || (kOfTiles && resets != nullptr)) at.resets = load_resets<Value>(resets + lane);
+      if (kResets)
+        at.age = piece.starts_segment ? splat<Positions>(Fast::kFirstAge) : progress_.age[v];
+
+      Fast carry{Fast::no_prefix(), Path::empty()};
+      for (bool resumes = !is_fresh;; resumes = true) {
+        if (__builtin_expect(!resumes || progress_.is_fast(v), true)) {
+          if (resumes) carry = progress_.fast[v];
+          if (kPass == Pass::Replay) carry.tile = Path::empty();
+          if constexpr (kOneTile) {
+            if (resumes) carry = {Fast::no_prefix(), carry.total()};
+          }
+          take_all(at, carry);
+          if (!is_kept && at.left == 0) break;
+          progress_.set_fast(v, carry);
         }
-      }
-      if (kWhole || kPass == Pass::Replay) continue;
-      if (ends_tile) {
-        kept->prefix = kContinues ? running : op_.normalize(op_.combine(prefix, running));
-      } else {
-        if (kContinues) kept->prefix = op_.identity();
-        kept->running = running;
-        if (FastPath<Op>::kHasPlainCase) kept->is_plain = left == 0;
+        if (kResets) progress_.age[v] = at.age;
+        if constexpr (!Path::kIsGeneral || (Op::kTakesInitial && kOnlySquares && !kOfTiles)) {
+          if (__builtin_expect(at.left == 0, true)) break;
+          Stretch rest{v, lane, lanes_, last_step - at.left, at.left, at.phase, writes_, at.resets};
+          GeneralWalk<Op>::take_over(op, block_, rest);
+          if (kOfTiles || kResets || rest.count == 0) break;
+          at.place = streams_.place_of(lane, last_step - rest.count);
+          at.left = rest.count;
+          at.phase = rest.phase;
+        } else {
+          break;
+        }
       }
     }
   }
 
  private:
-  template <typename, Pass, typename>
-  friend class Walk;
+  using Place = typename Streams<Op, Format>::Place;
 
-  struct Place {
-    char *input[Op::kInputs], *output, *positions;
-    Position position;
-    Plain* states;
+  // One vector's next step.
+  struct Cursor {
+    Place place;
+    int left, phase;
+    Positions position;
+    Positions resets, age;
+    Tile* states;
   };
 
-  TORCH_EXT_INLINE Place place_of(int64_t lane, int64_t step) const {
-    Place place{{}, output_.at(lane, step), positions_.at(lane, step), Position{}, nullptr};
-    repeat<Op::kInputs>([&](int k)
-                            TORCH_EXT_INLINE_LAMBDA { place.input[k] = input_[k].at(lane, step); });
-    return place;
+  // Stops early where the fast path fails.
+  TORCH_EXT_INLINE void take_all(Cursor& at, Fast& carry) const {
+    if constexpr (kOnlySquares) {
+      // A masked square leaves a state that is past the end.
+      const int fewest = has_finals_ ? kSquare : 1;
+      while (at.left >= fewest && take<kSquare>(at, carry, std::min(at.left, kSquare))) continue;
+    } else {
+      while (streams_.has_squares && at.left >= kSquare) {
+        if (!take<kSquare>(at, carry, kSquare)) return;
+      }
+      while (at.left > 0 && take<1>(at, carry, 1)) continue;
+    }
   }
 
-  TORCH_EXT_INLINE void to_next_vector(Place& place) const {
-    repeat<Op::kInputs>([&](int k)
-                            TORCH_EXT_INLINE_LAMBDA { input_[k].to_next_vector(place.input[k]); });
-    output_.to_next_vector(place.output);
-    positions_.to_next_vector(place.positions);
-  }
-
+  // Takes `count` steps, or changes nothing and returns false.
   template <int kSteps>
-  TORCH_EXT_INLINE void read(Place& place, Inputs (&inputs)[kSteps]) const {
-    repeat<Op::kInputs>([&](int k) TORCH_EXT_INLINE_LAMBDA {
-      const auto values = Tuning<Op>::reads(op_, k)
-                              ? input_[k].template read<kSteps>(place.input[k])
-                              : Steps<Value, kSteps>{};
-      repeat<kSteps>([&](int i) TORCH_EXT_INLINE_LAMBDA { inputs[i][k] = values.step[i]; });
+  TORCH_EXT_INLINE bool take(Cursor& kept_at, Fast& kept, int count) const {
+    const Op& op = streams_.op;
+    Cursor at = kept_at;
+    Fast carry = kept;
+    typename Path::Check check;
+    Inputs inputs[kSteps];
+    streams_.template read<kSteps>(at.place, inputs, count);
+    if (kPass == Pass::Lines && !kOneTile && at.phase == kTile) {
+      carry.start_tile(check);
+      at.phase = 0;
+    }
+    if (kPass == Pass::Record) op.on_reset(inputs[0], resets_at(at.resets, 0));
+
+    const auto total = [&]() TORCH_EXT_INLINE_LAMBDA {
+      if constexpr (kOneTile)
+        return carry.tile;
+      else
+        return carry.total();
+    };
+    Total last = total(), totals[kSteps + 1] = {last};
+    repeat<kSteps>([&](int i) TORCH_EXT_INLINE_LAMBDA {
+      if constexpr (kResets) {
+        const Mask resets = resets_at(at.resets, i);
+        op.on_reset(inputs[i], resets);
+        if (kOneTile) carry.tile = choose(resets, Path::empty(), carry.tile);
+        if (!kOneTile) carry.start_step(resets, at.age, last);
+        if (__builtin_expect(exclusive_, false)) totals[i + 1] = total();
+      }
+      if constexpr (kPass == Pass::Replay) {
+        carry.tile = *at.states++;
+      } else {
+        carry.tile = Path::step(op, carry.tile, inputs[i], at.position);
+        at.position += direction_;
+        if (i % kStepsUnchecked == kStepsUnchecked - 1 || i == kSteps - 1) {
+          check.settle_tile(carry.tile);
+          if (kResets) check.settle_total(carry.prefix);
+        }
+      }
+      if constexpr (kPass == Pass::Record) {
+        *at.states++ = carry.tile;
+      } else {
+        last = total();
+        check.template see_step<kResets>(inputs[i], last, carry.tile);
+        if (!kResets || __builtin_expect(!exclusive_, true)) totals[i + 1] = last;
+      }
     });
+    if (kPass != Pass::Replay && !(Path::kTakesAnyFloat && streams_.has_only_floats)) {
+      repeat<kSteps>([&](int i) TORCH_EXT_INLINE_LAMBDA { check.see_inputs(inputs[i]); });
+    }
+    if (__builtin_expect(!check.passed(), false)) return false;
+
+    if (writes_) write<kSteps>(at.place, totals, inputs, count);
+    at.left -= count;
+    if (!kOneTile) at.phase += count;
+    at.resets >>= kSteps;
+    kept_at = at;
+    kept = carry;
+    return true;
   }
 
+  // totals[i + 1] is the fold up to step i, or with a reset mask whatever that step shows.
   template <int kSteps>
-  TORCH_EXT_INLINE bool shortcut_holds(const Inputs (&inputs)[kSteps],
-                                       const Plain (&states)[kSteps + 1], int left) const {
-    auto holds = Doubles{} == Doubles{};
-    if constexpr (FastPath<Op>::kHasPlainCase) {
-      // Every fourth state is enough, so the last three of a segment need no check.
-      const bool is_near_end =
-          kWhole && Op::kInputs == 1 && kSteps == 1 && __builtin_expect(left < 4, true);
-      if (is_near_end && FastPath<Op>::kFloatsArePlain && !has_wide_input_) return true;
-      repeat<kSteps>([&](int i) TORCH_EXT_INLINE_LAMBDA {
-        if (is_near_end || (i % 4 != 3 && i != kSteps - 1)) return;
-        holds &= FastPath<Op>::stays_plain(FastPath<Op>::expand(states[i + 1]));
-      });
-      if (!FastPath<Op>::kFloatsArePlain || has_wide_input_) {
-        repeat<kSteps>([&](int i)
-                           TORCH_EXT_INLINE_LAMBDA { holds &= FastPath<Op>::is_plain(inputs[i]); });
-      }
+  TORCH_EXT_INLINE void write(Place& place, Total (&totals)[kSteps + 1],
+                              const Inputs (&inputs)[kSteps], int count) const {
+    if (!kResets && __builtin_expect(exclusive_, false)) {
+      repeat_downwards<kSteps>([&](int i) TORCH_EXT_INLINE_LAMBDA { totals[i + 1] = totals[i]; });
     }
-    return all_lanes(holds);
-  }
-
-  // Takes kSteps at a time, while that many are left and the shortcut holds. With `fresh` left, an
-  // output is the prefix alone.
-  template <int kSteps>
-  TORCH_EXT_INLINE void run_plain(Place& place, int& left, int fresh, const State prefix,
-                                  Plain& running) const {
-    for (; left >= kSteps; left -= kSteps) {
-      Inputs inputs[kSteps];
-      Place next = place;
-      read(next, inputs);
-      Plain states[kSteps + 1] = {running};
-      repeat<kSteps>([&](int i) TORCH_EXT_INLINE_LAMBDA {
-        if (kPass == Pass::Replay) return void(states[i + 1] = *next.states++);
-        const State state = op_.combine(FastPath<Op>::expand(states[i]),
-                                        FastPath<Op>::lift(op_, inputs[i], next.position));
-        next.position += direction_;
-        states[i + 1] =
-            FastPath<Op>::compress(FastPath<Op>::kHasPlainCase ? state : op_.normalize(state));
-        if (kPass == Pass::Record) *next.states++ = states[i + 1];
-      });
-      if (kPass != Pass::Replay && __builtin_expect(!shortcut_holds(inputs, states, left), false))
-        return;
-      running = states[kSteps];
-      if constexpr (kWrites) {
-        if (__builtin_expect(!exclusive_, true)) {
-          repeat<kSteps>([&](int i) TORCH_EXT_INLINE_LAMBDA { states[i] = states[i + 1]; });
-        }
-        Steps<Value, kSteps> values;
-        Steps<Position, kSteps> positions;
-        const auto project = [&](const State prefix, bool settles) TORCH_EXT_INLINE_LAMBDA {
-          repeat<kSteps>([&](int i) TORCH_EXT_INLINE_LAMBDA {
-            State state = FastPath<Op>::expand(states[i]);
-            if (settles) state = op_.normalize(state);
-            if (!kContinues) state = op_.combine(prefix, state);
-            if (!FastPath<Op>::kIdentityIsPlain && i == 0 && left == fresh) state = prefix;
-            values.step[i] = op_.project(state, inputs[i]);
-            if constexpr (Op::kWritesPositions) positions.step[i] = state.position;
-          });
-        };
-        if constexpr (!FastPath<Op>::kHasPlainPrefix) {
-          project(prefix, false);
-        } else if (__builtin_expect(all_lanes(FastPath<Op>::is_plain_prefix(prefix)), true)) {
-          project(FastPath<Op>::expand(FastPath<Op>::compress(prefix)), false);
-        } else {
-          project(prefix, true);
-        }
-        output_.write(next.output, values);
-        if constexpr (Op::kWritesPositions) positions_.write(next.positions, positions);
-      }
-      place = next;
-    }
-  }
-
-  // Rare, so one copy serves every format and both passes.
-  __attribute__((noinline)) static void run_general(const Op op, const Block& block, int lanes,
-                                                    int64_t lane, int64_t step, int64_t end,
-                                                    const State* prefix, State& running) {
-    static_assert(!Op::kWritesPositions);
-    const Walk walk(op, block, lanes);
-    Place place = walk.place_of(lane, step);
-    State state = running;
-    for (; step < end; ++step) {
-      Inputs inputs[1];
-      walk.read(place, inputs);
-      const State before = state;
-      state = op.normalize(op.combine(state, op.lift(inputs[0], Position{})));
-      if (prefix == nullptr) continue;
-      const State shown = op.combine(*prefix, walk.exclusive_ ? before : state);
-      walk.output_.write(place.output, Steps<Value, 1>{op.project(shown, inputs[0])});
-    }
-    running = state;
+    Steps<Value, kSteps> values;
+    Steps<Positions, kSteps> positions;
+    repeat<kSteps>([&](int i) TORCH_EXT_INLINE_LAMBDA {
+      values.step[i] = Path::project(streams_.op, totals[i + 1], inputs[i]);
+      if constexpr (Op::kWritesPositions) positions.step[i] = totals[i + 1].position;
+    });
+    streams_.output.write(place.output, values, count);
+    if constexpr (Op::kWritesPositions) streams_.positions.write(place.positions, positions, count);
   }
 
   // Copies, which no store can alias.
-  const Op op_;
+  const Streams<Op, Format> streams_;
+  const Progress<Op> progress_;
   const Block& block_;
   int lanes_;
-  bool exclusive_, has_squares_, has_wide_input_ = false;
-  Position direction_;
-  Access<Value, Format> input_[Op::kInputs], output_;
-  Access<Position, Format> positions_;
+  bool writes_, exclusive_, has_initials_, has_finals_;
+  Positions direction_;
 };
 
 }  // namespace torch_ext::cpu::TORCH_EXT_ISA

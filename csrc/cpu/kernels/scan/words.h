@@ -10,43 +10,46 @@ template <typename State>
 struct Words {
   static constexpr int kFields = sizeof(State) / sizeof(Doubles);
   Doubles field[kFields];
-
-  // One lane of a state in memory, in every lane.
-  static TORCH_EXT_INLINE State get_lane(const State& state, int lane) {
-    Words words;
-    repeat<kFields>([&](int f) TORCH_EXT_INLINE_LAMBDA {
-      const auto word = load<int64_t>(reinterpret_cast<const int64_t*>(&state) + f * kLanes + lane);
-      words.field[f] = bit_cast<Doubles>(splat<Vector<int64_t>>(word));
-    });
-    return bit_cast<State>(words);
-  }
-
-  static TORCH_EXT_INLINE void set_lane(State& state, int lane, State from) {
-    const auto words = bit_cast<Words>(from);
-    repeat<kFields>([&](int f) TORCH_EXT_INLINE_LAMBDA {
-      store<double>(reinterpret_cast<double*>(&state) + f * kLanes + lane, words.field[f][0]);
-    });
-  }
-
-  template <typename Pattern>
-  static TORCH_EXT_INLINE State shuffled(State a, State b) {
-    auto x = bit_cast<Words>(a), y = bit_cast<Words>(b);
-    repeat<kFields>([&](int f) TORCH_EXT_INLINE_LAMBDA {
-      x.field[f] = shuffle<Pattern>(x.field[f], y.field[f]);
-    });
-    return bit_cast<State>(x);
-  }
-
-  // Without a branch, which segments of random lengths would mispredict.
-  static TORCH_EXT_INLINE State choose(bool first, State a, State b) {
-    const auto mask = splat<Vector<int64_t>>(-int64_t{first});
-    auto x = bit_cast<Words>(a), y = bit_cast<Words>(b);
-    repeat<kFields>([&](int f) TORCH_EXT_INLINE_LAMBDA {
-      x.field[f] = bit_cast<Doubles>((bit_cast<Vector<int64_t>>(x.field[f]) & mask) |
-                                     (bit_cast<Vector<int64_t>>(y.field[f]) & ~mask));
-    });
-    return bit_cast<State>(x);
-  }
 };
+
+// The state whose every field is function(that of a, that of b).
+template <typename State, typename Function>
+TORCH_EXT_INLINE State by_field(State a, State b, Function function) {
+  auto x = bit_cast<Words<State>>(a), y = bit_cast<Words<State>>(b);
+  repeat<Words<State>::kFields>(
+      [&](int f) TORCH_EXT_INLINE_LAMBDA { x.field[f] = function(x.field[f], y.field[f]); });
+  return bit_cast<State>(x);
+}
+
+template <typename State>
+TORCH_EXT_INLINE State choose(Mask mask, State yes, State no) {
+  return by_field(yes, no,
+                  [&](Doubles a, Doubles b) TORCH_EXT_INLINE_LAMBDA { return mask ? a : b; });
+}
+
+template <typename Pattern, typename State>
+TORCH_EXT_INLINE State shuffled(State a, State b) {
+  return by_field(
+      a, b, [](Doubles x, Doubles y) TORCH_EXT_INLINE_LAMBDA { return shuffle<Pattern>(x, y); });
+}
+
+// One lane of a state in memory, in every lane.
+template <typename State>
+TORCH_EXT_INLINE State get_lane(const State& state, int lane) {
+  Words<State> words;
+  repeat<Words<State>::kFields>([&](int f) TORCH_EXT_INLINE_LAMBDA {
+    const auto word = load<int64_t>(reinterpret_cast<const int64_t*>(&state) + f * kLanes + lane);
+    words.field[f] = bit_cast<Doubles>(splat<Positions>(word));
+  });
+  return bit_cast<State>(words);
+}
+
+template <typename State>
+TORCH_EXT_INLINE void set_lane(State& state, int lane, State from) {
+  const auto words = bit_cast<Words<State>>(from);
+  repeat<Words<State>::kFields>([&](int f) TORCH_EXT_INLINE_LAMBDA {
+    store<double>(reinterpret_cast<double*>(&state) + f * kLanes + lane, words.field[f][0]);
+  });
+}
 
 }  // namespace torch_ext::cpu::TORCH_EXT_ISA

@@ -54,7 +54,7 @@ void move_tiles(char* line, int64_t length, char* rows, const Piece* tiles, int6
 
 // Without segments, tiles are scanned where they lie, and a last short one is a block of its own.
 inline bool has_tail_block(const ScanPlan& plan, const Division& division) {
-  return division.lanes_are_tiles() && plan.offsets == nullptr &&
+  return division.lanes_are_tiles() && !is_segmented(plan) &&
          plan.length % division.block_length > kTile && plan.length % kTile != 0;
 }
 
@@ -77,6 +77,7 @@ class Worker {
         blocks_(blocks_per_strip(plan, division)) {
     block_.lanes_are = division.lanes_are;
     block_.in_place = is_in_place(plan);
+    block_.gathers = division.gathers;
     block_.layer_steps = plan.length;
     block_.reverse = plan.reverse;
     block_.exclusive = plan.exclusive;
@@ -85,7 +86,10 @@ class Worker {
 
   void* prefix() const { return prefix_; }
 
-  void enter_strip(int64_t strip) { operands_.enter_strip(strip); }
+  void enter_strip(int64_t strip) {
+    operands_.enter_strip(strip);
+    if (cuts_at_resets()) cursor_.follow(operands_.mask());
+  }
 
   void seek(int64_t block) { cursor_.seek(start_of(block)); }
 
@@ -101,12 +105,14 @@ class Worker {
   void enter_block(int64_t index) {
     cut(index);
     for (int role = 0; role < ScanPlan::kRoles; ++role) {
-      if (role == Role::kInitial || !operands_.has(role)) continue;
+      if (!is_streamed(role) || !operands_.has(role)) continue;
       stream(role) = line_[role] = operands_.open(role);
       if (division_.lanes_are_tiles()) fold_into_rows(role);
     }
     if (operands_.has(Role::kInitial))
       block_.initials = operands_.open_initials(pieces_, piece_count_);
+    if (operands_.has(Role::kFinal)) block_.finals = operands_.open_finals();
+    if (operands_.has(Role::kReset)) open_resets();
   }
 
   void skip_outputs() const { scanner_.skip_outputs(block_); }
@@ -119,9 +125,30 @@ class Worker {
       if (is_ragged_) move_ragged<false>(role);
       operands_.close(role);
     }
+    if (operands_.has(Role::kFinal)) operands_.close_finals(pieces_, piece_count_);
   }
 
  private:
+  bool cuts_at_resets() const { return division_.lanes_are_tiles() && operands_.has(Role::kReset); }
+
+  void open_resets() {
+    block_.resets = resets_;
+    if (division_.lanes_are_tiles()) {
+      for (int64_t p = 0; p < piece_count_; ++p) resets_[p] = pieces_[p].is_reset;
+      return;
+    }
+    const Stream mask = operands_.mask();
+    uint32_t* words = resets_;
+    for (int64_t layer = 0; layer < block_.layers; ++layer) {
+      // A reverse scan also takes the layers from the last to the first.
+      const int64_t first = cursor_.place() - length_ +
+                            (plan_.reverse ? layer + 1 - block_.layers : layer) * plan_.length;
+      for (int64_t p = 0; p < piece_count_; ++p, words += block_.width) {
+        pack_resets(words, mask, block_.width, first + pieces_[p].begin, pieces_[p].count);
+      }
+    }
+  }
+
   // Hands out the scratch memory, and returns how much that takes.
   size_t lay_out(char* memory) {
     size_t used = 0;
@@ -131,20 +158,27 @@ class Worker {
       return start;
     };
     const int64_t length = std::min(plan_.length, division_.block_length + division_.grid);
-    const int64_t pieces = std::min(length, length / division_.depth + 2 + plan_.segments);
+    const int64_t pieces =
+        cuts_at_resets() ? length : std::min(length, length / division_.depth + 2 + plan_.segments);
     const bool tiles = division_.lanes_are_tiles();
     const int64_t lanes = division_.lanes_are == LanesAre::Steps ? 1 : scanner_.lanes;
     const int64_t vectors = (tiles ? pieces : division_.strip_lines) / lanes + 1;
     pieces_ = reinterpret_cast<Piece*>(take(pieces * sizeof(Piece)));
+    block_.vector_capacity = vectors;
     block_.progress = take(vectors * scanner_.progress_bytes);
     operands_.take_buffers(
         take, length * division_.strip_lines * division_.strip_layers + scanner_.lanes);
+    if (operands_.has(Role::kReset)) {
+      const int64_t words =
+          pieces * division_.strip_lines * division_.strip_layers + scanner_.lanes;
+      resets_ = reinterpret_cast<uint32_t*>(take(words * sizeof(uint32_t)));
+    }
     if (!tiles) return used;
     block_.states = take(vectors * scanner_.tile_bytes);
     prefix_ = take(scanner_.state_bytes);
     leads_ = reinterpret_cast<int64_t*>(take((pieces + scanner_.lanes) * sizeof(int64_t)));
-    for (int role = 0; role < ScanPlan::kRoles && plan_.offsets != nullptr; ++role) {
-      if (operands_.has(role))
+    for (int role = 0; role < ScanPlan::kRoles && is_segmented(plan_); ++role) {
+      if (is_streamed(role) && operands_.has(role))
         rows_[role] = take(pieces * kTile * size_of(operands_.scanned_dtype(role)));
     }
     return used;
@@ -168,7 +202,8 @@ class Worker {
     const int64_t begin = cursor_.place();
     // Without segments, or with whole lines, most blocks are cut like the one before.
     const Shape shape{limit - begin, begin == 0, limit == plan_.length, begin % kTile};
-    if (shape == shape_ && (plan_.offsets == nullptr || plan_.length <= division_.block_length)) {
+    if (shape == shape_ && !cuts_at_resets() &&
+        (plan_.offsets == nullptr || plan_.length <= division_.block_length)) {
       cursor_.skip(length_);
     } else {
       shape_ = shape;
@@ -191,7 +226,7 @@ class Worker {
       longest = std::max(longest, pieces_[i].count);
     }
     is_ragged_ = length_ != piece_count_ * longest;
-    one_tile_ = {0, 0, longest, 0, false, true};
+    one_tile_ = {0, 0, longest, 0, false, true, false};
     block_.pieces = &one_tile_;
     block_.piece_count = 1;
     block_.width = piece_count_;
@@ -231,6 +266,7 @@ class Worker {
   using Shape = std::tuple<int64_t, bool, bool, int64_t>;
   Shape shape_;
   Piece* pieces_;
+  uint32_t* resets_ = nullptr;
   int64_t piece_count_ = 0, length_ = 0;
 
   // For when lanes are tiles.

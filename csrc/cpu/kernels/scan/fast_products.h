@@ -1,0 +1,239 @@
+// The fast paths of the products and recurrences. See fast_path.h.
+//
+// Arithmetic on plain doubles gives the bits of that on Scaled ones as long as every value is a
+// normal double. The ranges here make sure of that for kStepsUnchecked steps, by any floats.
+#pragma once
+
+#include "cpu/kernels/scan/fast_path.h"
+
+namespace torch_ext::cpu::TORCH_EXT_ISA {
+
+// The sizes of floats. Complex parts can cancel down to the last bit of a factor, so in a double
+// that bit must be no smaller than a float's.
+template <typename Value>
+constexpr double kLeastInput = kIsReal<Value> ? 0x1p-150 : 0x1p-97;
+constexpr double kGreatest = 0x1p128;
+
+// times_power_of_two, but infinity stays itself whatever the power.
+TORCH_EXT_INLINE Doubles shifted(Doubles x, Doubles k) {
+#if defined(__AVX512F__)
+  return _mm512_scalef_pd(x, k);
+#else
+  return select(magnitude(x) < kInfinity, times_power_of_two(x, k), x);
+#endif
+}
+TORCH_EXT_INLINE Complex<Doubles> shifted(Complex<Doubles> z, Doubles k) {
+  return {shifted(z.re, k), shifted(z.im, k)};
+}
+
+// A normalized number as a plain double, or else as one that fails every range check here.
+TORCH_EXT_INLINE Doubles plain(Scaled<Doubles> x) {
+  return x.mantissa * power_of_two(clamp(x.exponent, -500, 500));
+}
+TORCH_EXT_INLINE Complex<Doubles> plain(Complex<Scaled<Doubles>> z) {
+  return {plain(z.re), plain(z.im)};
+}
+
+template <typename Value, int kChecked>
+struct InputsLikeFloats : Unchecked {
+  Sizes inputs;
+
+  TORCH_EXT_INLINE void see_inputs(const Value* in) {
+    repeat<kChecked>([&](int k) TORCH_EXT_INLINE_LAMBDA { inputs.add(in[k]); });
+  }
+  TORCH_EXT_INLINE bool passed_and(Mask also) const {
+    return all_lanes(holds & also & inputs.within(kLeastInput<Value>, kGreatest));
+  }
+};
+
+// The operator's own state, normalized less often.
+template <>
+struct FastPath<Product<Doubles>> {
+  using Op = Product<Doubles>;
+  using Tile = Scaled<Doubles>;
+  using Total = Tile;
+  static constexpr bool kIsGeneral = false, kTakesAnyFloat = true;
+
+  struct Check : InputsLikeFloats<Doubles, 1> {
+    TORCH_EXT_INLINE void settle_tile(Tile& tile) { tile = rescaled(tile, kGreatest); }
+    TORCH_EXT_INLINE void settle_total(Total& total) { settle_tile(total); }
+    TORCH_EXT_INLINE bool passed() const { return passed_and(holds); }
+  };
+
+  static TORCH_EXT_INLINE Tile empty() { return unscaled(splat<Doubles>(1)); }
+  static TORCH_EXT_INLINE Tile step(const Op&, Tile tile, const Doubles* x, Positions) {
+    return tile * unscaled(x[0]);
+  }
+  static TORCH_EXT_INLINE Total join(Total total, Tile tile) { return total * tile; }
+  static TORCH_EXT_INLINE Doubles project(const Op&, Total total, const Doubles*) {
+    return shifted(total.mantissa, total.exponent);
+  }
+  static TORCH_EXT_INLINE Tile as_tile(Tile state, Check&) { return state; }
+  static TORCH_EXT_INLINE Total as_total(Total state, Check&) { return state; }
+  static TORCH_EXT_INLINE Tile tile_state(Tile tile) { return tile; }
+  static TORCH_EXT_INLINE Total total_state(Total total) { return total; }
+};
+
+// A tile has no exponent, and the two parts of a total share one.
+template <typename V>
+struct FastPath<Product<Complex<V>>> {
+  using Value = Complex<V>;
+  using Op = Product<Value>;
+  using State = typename Op::State;
+  using Tile = Value;
+  struct Total {
+    Value mantissa;
+    V exponent;
+  };
+  static constexpr bool kIsGeneral = false, kTakesAnyFloat = true;
+
+  struct Check : InputsLikeFloats<Value, 1> {
+    Sizes parts;
+
+    TORCH_EXT_INLINE void settle_tile(Tile tile) { parts.add(tile); }
+    TORCH_EXT_INLINE void settle_total(Total& total) {
+      const V size = magnitude(total.mantissa);
+      const V shift = rescaled(unscaled(select(size < kInfinity, size, V{})), 0x1p48).exponent;
+      total = {times_real(total.mantissa, power_of_two(-shift)), total.exponent + shift};
+      parts.add(total.mantissa);
+    }
+    TORCH_EXT_INLINE bool passed() const {
+      return this->passed_and(parts.within(1 / kGreatest, kGreatest));
+    }
+  };
+
+  static TORCH_EXT_INLINE Tile empty() { return constant<Value>(1); }
+  static TORCH_EXT_INLINE Tile step(const Op&, Tile tile, const Value* x, Positions) {
+    return tile * x[0];
+  }
+  static TORCH_EXT_INLINE Total join(Total total, Tile tile) {
+    return {total.mantissa * tile, total.exponent};
+  }
+  static TORCH_EXT_INLINE Value project(const Op&, Total total, const Value*) {
+    return shifted(total.mantissa, total.exponent);
+  }
+  static TORCH_EXT_INLINE Tile as_tile(State state, Check&) { return plain(state); }
+  static TORCH_EXT_INLINE Total as_total(State z, Check&) {
+    const V exponent = select(z.re.mantissa == 0.0, z.im.exponent, z.re.exponent);
+    z.re.exponent -= exponent;
+    z.im.exponent -= exponent;
+    return {plain(z), exponent};
+  }
+  static TORCH_EXT_INLINE State tile_state(Tile tile) { return unscaled(tile); }
+  static TORCH_EXT_INLINE State total_state(Total z) {
+    return {{z.mantissa.re, z.exponent}, {z.mantissa.im, z.exponent}};
+  }
+};
+
+// A total is the state h itself, as a plain number.
+//
+// Small real gates soon multiply to less than any double. A tile's gate is therefore raised to
+// kLeastGate when it falls below that, and the tile keeps the exponent that it lacks. If even the
+// raised gate adds nothing to a total, then neither does the true one, and that is checked.
+template <typename Value>
+struct FastPath<Recurrence<Value>> {
+  using Op = Recurrence<Value>;
+  using State = typename Op::State;
+  using V = LaneOf<Value>;
+  static constexpr bool kReal = kIsReal<Value>;
+  static constexpr bool kIsGeneral = false, kTakesAnyFloat = true;
+  static constexpr double kLeastGate = 0x1p-200, kLeastGateExponent = -200;
+
+  struct Tile {
+    std::conditional_t<kReal, Scaled<V>, Value> gate;
+    Value term;
+  };
+  using Total = Value;
+
+  struct Check : InputsLikeFloats<Value, 2> {
+    Sizes states;
+    UnsignedLanes<V> changed_bits{};
+    V nan_if_infinite{};
+
+    template <bool kResets>
+    TORCH_EXT_INLINE void see_step([[maybe_unused]] const Value* in, Total total, Tile tile) {
+      if constexpr (kReal) {
+        const auto change = bits_of(total) ^ bits_of(tile.term);
+        changed_bits = select(tile.gate.exponent != 0.0, changed_bits | change, changed_bits);
+        if (kResets) nan_if_infinite = multiply_add(in[1], V{}, nan_if_infinite);
+      }
+    }
+    TORCH_EXT_INLINE void settle_tile(Tile& tile) {
+      states.add(tile.term);
+      if constexpr (kReal) {
+        if (__builtin_expect(
+                all_lanes(is_zero_or_within(tile.gate.mantissa, kLeastGate, kGreatest)), true))
+          return;
+        this->holds &= magnitude(tile.gate.mantissa) <= kGreatest;
+        tile.gate = raised(tile.gate);
+      } else {
+        states.add(tile.gate);
+      }
+    }
+    TORCH_EXT_INLINE void settle_total(Total total) { states.add(total); }
+    TORCH_EXT_INLINE bool passed() const {
+      return this->passed_and(states.within(kReal ? 0x1p-220 : 1 / kGreatest, kGreatest) &
+                              ((changed_bits | bits_of(magnitude(nan_if_infinite))) == 0));
+    }
+  };
+
+  static TORCH_EXT_INLINE Tile empty() { return tile_of(Op::identity()); }
+  static TORCH_EXT_INLINE Tile step(const Op& op, Tile tile, const Value* in, Positions) {
+    factor(tile) = factor(tile) * in[1];
+    return {tile.gate, in[1] * tile.term + (op.transposed ? in[1] * in[0] : in[0])};
+  }
+  static TORCH_EXT_INLINE Total join(Total total, Tile tile) {
+    return factor(tile) * total + tile.term;
+  }
+  static TORCH_EXT_INLINE Value project(const Op& op, Total h, const typename Op::Inputs& in) {
+    if constexpr (!kReal) return op.project(total_state(h), in);
+    if (op.transposed) h = h + in[0];
+    return op.weighted ? h * in[2] : h;
+  }
+
+  static TORCH_EXT_INLINE Tile as_tile(State state, Check& check) {
+    if constexpr (kReal) {
+      check.holds &= state.from_positive == 0.0;
+      return {raised(state.gate), plain(state.term)};
+    } else {
+      return {plain(state.gate), plain(state.term)};
+    }
+  }
+  static TORCH_EXT_INLINE Total as_total(State state, Check&) {
+    return plain(Op::result_of(state));
+  }
+  static TORCH_EXT_INLINE State tile_state(Tile tile) {
+    if constexpr (kReal) {
+      return Op::affine(tile.gate, unscaled(tile.term));
+    } else {
+      return Op::affine(unscaled(tile.gate), unscaled(tile.term));
+    }
+  }
+  static TORCH_EXT_INLINE State total_state(Total h) {
+    return Op::affine(Op::identity().gate, unscaled(h));
+  }
+
+ private:
+  static TORCH_EXT_INLINE Value& factor(Tile& tile) {
+    if constexpr (kReal) {
+      return tile.gate.mantissa;
+    } else {
+      return tile.gate;
+    }
+  }
+  static TORCH_EXT_INLINE Tile tile_of(State state) {
+    Tile tile{{}, mantissa_of(state.term)};
+    factor(tile) = mantissa_of(state.gate);
+    return tile;
+  }
+
+  // The same number, with an exponent of zero unless its mantissa would be below kLeastGate.
+  static TORCH_EXT_INLINE Scaled<V> raised(Scaled<V> gate) {
+    const V size = magnitude(gate.mantissa);
+    const V lacking = smaller(exponent_of(size) + gate.exponent - kLeastGateExponent, V{});
+    const V exponent = select(size > 0.0, lacking, V{});
+    return {shifted(gate.mantissa, gate.exponent - exponent), exponent};
+  }
+};
+
+}  // namespace torch_ext::cpu::TORCH_EXT_ISA

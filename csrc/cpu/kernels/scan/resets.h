@@ -1,0 +1,17 @@
+// Reads a reset mask.
+#pragma once
+
+#include "cpu/kernels/scan/block.h"
+
+namespace torch_ext::cpu::TORCH_EXT_ISA {
+
+// Sets bit i of words[line] to the mask at step `first` + i of that line, for up to 32 steps.
+void pack_resets(uint32_t* words, const Stream& mask, int64_t lines, int64_t first, int count);
+
+// The first step of the first line, from `begin` and below `end`, that is a reset; or else `end`.
+int64_t find_reset(const Stream& mask, int64_t begin, int64_t end);
+
+// The last such step, or else -1.
+int64_t find_last_reset(const Stream& mask, int64_t begin, int64_t end);
+
+}  // namespace torch_ext::cpu::TORCH_EXT_ISA
