@@ -141,7 +141,9 @@ class Check:
     def execute(self, step):
         """Returns why the step failed, or None."""
         print(f"== {step.name}", file=self.log, flush=True)
-        environment = {"OMP_NUM_THREADS": "2", **os.environ, **step.environment}
+        # Tests run side by side, and the other steps compute their references on the CPU.
+        threads = 2 if "pytest" in step.command else min(CORES, 8)
+        environment = {"OMP_NUM_THREADS": str(threads), **os.environ, **step.environment}
         environment |= {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
         path = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
         process = subprocess.Popen(

@@ -12,13 +12,6 @@ from bench.gpu_cases import OPS, assert_agrees, draw, outputs_of
 from bench.harness import Settings, dtype_name
 from bench.scan_cases import widened
 
-# In order of risk: only the later ones make blocks wait for each other.
-SHAPES = {
-    "one tile": (2, 37, 1),
-    "many tiles": (2, 70_001, 1),
-    "many tiles of columns": (2, 1501, 67),
-}
-
 
 def with_gradients(function, operands, differentiable):
     leaves = [x.detach().requires_grad_(differentiable and x.is_floating_point()) for x in operands]
@@ -45,9 +38,9 @@ def check(op, shape, dtype, device):
 def main(device):
     settings = Settings(seed=0, quick=True)
     torch.manual_seed(settings.seed)
-    for (size, shape), (name, op) in itertools.product(SHAPES.items(), OPS.items()):
-        for dtype in op.dtypes:
-            print(label := f"{name}, {dtype_name(dtype)}, {size}", flush=True)
+    for name, op in OPS.items():
+        for shape, dtype in itertools.product(op.smoke_shapes, op.dtypes):
+            print(label := f"{name}, {dtype_name(dtype)}, {shape}", flush=True)
             with settings.case(label):
                 check(op, shape, dtype, device)
     print(*settings.failures, f"{len(settings.failures)} cases failed", sep="\n")

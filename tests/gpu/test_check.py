@@ -41,9 +41,9 @@ def test_every_stage_passes_on_a_library_that_was_built_before(tmp_path, monkeyp
         *("import", "smoke test", "short benchmark", "tests", "memcheck", "racecheck"),
         *("other tests", "large tests", "whole benchmark"),
     ]
-    for name in OPS:
+    for name, op in OPS.items():
         assert f"{name}, " in (results / "smoke.log").read_text()
-        assert f"| GPU {name} |" in (results / "bench.log").read_text()
+        assert f"| GPU {name} |" in (results / "bench.log").read_text() or not op.shapes
 
 
 def test_the_smoke_test_and_the_benchmark_know_every_op():
