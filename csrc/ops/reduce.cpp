@@ -79,11 +79,11 @@ void reduce_ranks_into(const at::Tensor& x, Text op, double factor, const at::Te
                    dtype_name(out.scalar_type()), ", but x is ", dtype_name(x.scalar_type()));
   prepare_out(kName, out, x.sym_sizes().slice(1));
   if (x.is_meta()) return;
-  if (out.is_contiguous() && !out.is_alias_of(x) &&
+  if (out.is_contiguous() && !out.is_alias_of(x) && is_plain_memory(out) && is_plain_memory(x) &&
       !DeviceKernel<ReducePlan>::falls_back_to_cpu(x.device())) {
     run(x, op, factor, out);
   } else {
-    out.copy_(reduce_ranks(x, op, factor));
+    out.copy_(reduce_ranks(x.resolve_conj().resolve_neg(), op, factor));
   }
 }
 
@@ -111,6 +111,11 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
               {at::Tag::pt2_compliant_tag});
   library.def("reduce_ranks_into(Tensor x, str op, float factor, Tensor(a!) out) -> ()",
               {at::Tag::pt2_compliant_tag});
+  // Torch's own handling of lazy views takes an op that writes to return what it wrote, and
+  // crashes.
+  for (const c10::DispatchKey key : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative}) {
+    library.impl("reduce_ranks_into", torch::dispatch(key, torch::CppFunction::makeFallthrough()));
+  }
 }
 
 // One kernel serves every device, meta and fake tensors included.
