@@ -23,5 +23,5 @@ assert torch.equal(ours(starts), usual(starts))
 
 for function in (usual, ours):
     threads = torch.get_num_threads()
-    timer = Timer("function(errors, lengths)", globals=globals(), num_threads=threads)
+    timer = Timer("function(starts)", globals=globals(), num_threads=threads)
     print(f"{function.__name__}: {timer.blocked_autorange().median * 1e6:.0f} us")

@@ -82,7 +82,9 @@ def draw_arguments(rng, name, device="cpu"):
         arguments["reset"] = ~operand([torch.bool])
         if "initial" in parameters:
             del shape[dim]
-            arguments["initial"] = operand([arguments["x"].dtype] if "x" in arguments else dtypes)
+            arguments["initial"] = operand(
+                [arguments["x"].dtype] if "x" in arguments else ref.FLOATS
+            )
     if "out" in parameters:
         arguments["out"] = torch.zeros_like(getattr(torch_ext, name)(**arguments))
     return arguments
