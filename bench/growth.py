@@ -41,11 +41,11 @@ def _measure(seed: int, name: str, backward: bool, elements: int) -> tuple[str, 
     job = draw_job(random.Random(seed), name, elements, floating=backward)
     function = job.call_in(torch_ext)
     call = backward_of(function, *job.tensors) if backward else partial(function, *job.tensors)
-    peak, seconds = _peak_bytes(call), min(timeit.repeat(call, number=1, repeat=2))
+    peak, seconds = peak_bytes(call), min(timeit.repeat(call, number=1, repeat=2))
     return f"{name}{' backward' * backward} {job.label}", seconds / job.size, peak / job.size
 
 
-def _peak_bytes(call: Call) -> int:
+def peak_bytes(call: Call) -> int:
     """Resident memory, so that it counts what does not come from torch's allocator too."""
 
     def highest() -> int:
