@@ -31,8 +31,9 @@ SANITIZED_TESTS = {
         "tests/gpu",
         "tests/ops/test_gcd_layouts.py",
         "tests/ops/test_scan_differential.py",
+        "tests/ops/selective_scan",
     ],
-    "racecheck": ["tests/gpu/test_kernels.py"],
+    "racecheck": ["tests/gpu/test_kernels.py", "tests/ops/selective_scan"],
 }
 
 # Tests of a build without GPU kernels would be skipped, or run on the CPU, and pass.

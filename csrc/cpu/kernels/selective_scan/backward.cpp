@@ -37,7 +37,7 @@ template <typename T>
 class Backward {
  public:
   Backward(const SelectiveScanBackwardPlan& plan, int most_columns)
-      : plan_(plan), chunk_(plan.forward, most_columns) {}
+      : plan_(plan), chunk_(plan.forward, most_columns, kBackwardSteps) {}
 
   void scan(const Strip& strip, GroupSums<T> sums) {
     chunk_.begin_strip(strip);
@@ -68,16 +68,14 @@ class Backward {
     };
     const auto states_at = [&](int64_t index) { return index ? checkpoint(index) : first_states; };
 
-    const int64_t chunks = divide_up(run.end - run.begin, kChunkSteps);
+    const int64_t chunks = divide_up(run.end - run.begin, kBackwardSteps);
     for (int64_t index = 0; index + 1 < chunks; ++index) {
-      const int64_t first = run.begin + index * kChunkSteps;
+      const int64_t first = run.begin + index * kBackwardSteps;
       chunk_.read(first, run.end, false);
       for (int column = 0; column < chunk_.columns; column += kLanes) {
         const auto visit = [&](auto shape, BlockPlace place) {
           advance<false, decltype(shape)>(chunk_, place, states_at(index), checkpoint(index + 1));
         };
-        chunk_.prefetch(plan_.forward.x, first + kChunkSteps, column);
-        chunk_.prefetch(plan_.forward.dt, first + kChunkSteps, column);
         each_block<typename Shapes::Forward>(chunk_, column, visit, [] {});
       }
     }
@@ -85,7 +83,7 @@ class Backward {
     const Operand& grad_final = run.gives_final ? plan_.grad_final : Operand{};
     const T* grad_h = chunk_.read_states(grad_h_, grad_final, run.segment);
     for (int64_t index = chunks - 1; index >= 0; --index) {
-      const int64_t first = run.begin + index * kChunkSteps;
+      const int64_t first = run.begin + index * kBackwardSteps;
       chunk_.read(first, run.end, true);
       if (plan_.grad_y.data) chunk_.read_columns(grad_y_, plan_.grad_y, first, chunk_.steps);
       const GroupSums<T> here{sums.B + first * chunk_.states, sums.C + first * chunk_.states};
@@ -93,11 +91,7 @@ class Backward {
         const auto visit = [&](auto shape, BlockPlace place) {
           retreat<decltype(shape)>(place, states_at(index), grad_h, here);
         };
-        for (const Operand* operand : {&plan_.forward.x, &plan_.forward.dt, &plan_.grad_y}) {
-          chunk_.prefetch(*operand, first - kChunkSteps, column);
-        }
         each_block<typename Shapes::Backward>(chunk_, column, visit, [] {});
-        chunk_.prefetch(plan_.grad_x, first, column);
         finish_tile(column);
       }
       chunk_.write_columns(plan_.grad_x, chunk_.x, first);
@@ -127,7 +121,7 @@ class Backward {
       for (int v = 0; v < Shape::kVectors; ++v) visit(v);
     };
 
-    States h, before[kChunkSteps], decays[Shape::kDecayPerState ? kChunkSteps : 1];
+    States h, before[kBackwardSteps], decays[Shape::kDecayPerState ? kBackwardSteps : 1];
     h.read(checkpoint, in.states, place);
     for (int64_t step = 0; step < in.steps; ++step) {
       each_vector([&](int v) { of_group[v] = load<V>(grad_C + in.state_index(step, v)); });
@@ -142,8 +136,8 @@ class Backward {
       each_vector([&](int v) { store(grad_C + in.state_index(step, v), of_group[v]); });
     }
 
-    const auto input_sums = grad_input_.cursor(place.column, place.is_first);
-    const auto exponent_sums = grad_exponent_.cursor(place.column, place.is_first);
+    const auto input_sums = grad_input_.cursor(place.column, in.is_first);
+    const auto exponent_sums = grad_exponent_.cursor(place.column, in.is_first);
     States grad_h, grad_A{};
     grad_h.read(later, in.states, place);
     for (int64_t step = in.steps - 1; step >= 0; --step) {
@@ -213,7 +207,7 @@ class Backward {
 
   const SelectiveScanBackwardPlan& plan_;
   Chunk<T> chunk_;
-  Buffer<T> checkpoints_{(plan_.forward.length / kChunkSteps + 1) * chunk_.most_states};
+  Buffer<T> checkpoints_{(plan_.forward.length / kBackwardSteps + 1) * chunk_.most_states};
   Buffer<T> grad_y_{chunk_.most_steps * kPitch}, grad_h_{chunk_.most_states};
   // Of each column, summed over time.
   Buffer<T> grad_A_{plan_.forward.decay_per_state ? chunk_.most_states : kPitch}, grad_D_{kPitch};

@@ -34,7 +34,7 @@ class LaneSums {
 
   explicit LaneSums(int steps) : sums_(steps * kLanes * kLanes) {}
 
-  Cursor cursor(int column, bool is_first) const {
+  TORCH_EXT_INLINE Cursor cursor(unsigned column, bool is_first) const {
     alignas(kVectorBytes) static constexpr T kZeros[kLanes * kLanes] = {};
     T* own = sums_ + column % kLanes * kLanes;
     return is_first ? Cursor{kZeros, own, 0} : Cursor{own, own, kLanes * kLanes};
@@ -77,7 +77,6 @@ class LaneSums {
 // Where a block lies in its strip.
 struct BlockPlace {
   int column, state;
-  bool is_first;  // Of its columns.
 };
 
 // Calls visit(shape, place) for the blocks of the tile at `column`. The last vector of states goes
@@ -87,11 +86,11 @@ TORCH_EXT_INLINE void each_block(const Chunk<T>& chunk, int column, Visit visit,
                                  AfterPadding after_padding) {
   constexpr int kLanes = Chunk<T>::kLanes;
   for (int end = chunk.states; end > 0;) {
-    const bool is_first = end == chunk.states, has_padding = end > chunk.plan.states;
+    const bool has_padding = end > chunk.plan.states;
     const auto across_tile = [&](auto shape) TORCH_EXT_INLINE_LAMBDA {
       end -= shape.kVectors * kLanes;
       for (int i = 0; i < kLanes; i += shape.kColumns) {
-        visit(shape, BlockPlace{column + i, end, is_first});
+        visit(shape, BlockPlace{column + i, end});
       }
     };
     if (chunk.plan.decay_per_state) {
@@ -142,6 +141,7 @@ class BlockOperands {
   TORCH_EXT_INLINE BlockOperands(const Chunk<T>& chunk, BlockPlace place)
       : steps(chunk.steps),
         states(chunk.states),
+        is_first(place.state + Shape::kVectors * kLanesOf<V> == states),
         input_(chunk.input + place.column),
         dt_or_decay_((Shape::kDecayPerState ? chunk.dt : chunk.decay) + place.column),
         B_(chunk.B + place.state),
@@ -154,6 +154,7 @@ class BlockOperands {
   }
 
   const int64_t steps, states;
+  const bool is_first;   // Of the blocks of its columns.
   Block<Shape, T> rate;  // With a decay per state only, as is dt().
 
   static TORCH_EXT_INLINE V of_column(const T* array, int64_t step, int c) {
@@ -178,12 +179,14 @@ class BlockOperands {
 };
 
 // Takes a block's states through the chunk, from one array of [column][state] to another or the
-// same. With kOutputs, adds h * C to `sums`.
+// same. With kOutputs, adds h * C to `outputs`.
 template <bool kOutputs, typename Shape, typename T>
 __attribute__((noinline)) void advance(const Chunk<T>& chunk, BlockPlace place, const T* from,
-                                       T* to, typename LaneSums<T>::Cursor sums = {}) {
+                                       T* to, const LaneSums<T>* outputs = nullptr) {
   using V = Vector<T>;
   const BlockOperands<Shape, T> in(chunk, place);
+  const auto sums =
+      kOutputs ? outputs->cursor(place.column, in.is_first) : typename LaneSums<T>::Cursor{};
   Block<Shape, T> h;
   h.read(from, in.states, place);
   for (int64_t step = 0; step < in.steps; ++step) {

@@ -4,7 +4,6 @@
 
 #include <cstring>
 #include <memory>
-#include <new>
 
 #include "cpu/kernels/selective_scan/strip.h"
 #include "cpu/kernels/selective_scan/tuning.h"
@@ -13,23 +12,25 @@
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 
-// Uninitialised, and aligned for vectors.
+// Uninitialised, and aligned for vectors. Those of a decode step are too small to need the heap.
 template <typename T>
 class Buffer {
  public:
-  explicit Buffer(int64_t count)
-      : count_(count), bytes_(new char[count * sizeof(T) + kVectorBytes]) {
-    const auto address = reinterpret_cast<uintptr_t>(bytes_.get());
-    data_ = reinterpret_cast<T*>(bytes_.get() + -address % kVectorBytes);
+  explicit Buffer(int64_t count) : bytes_(count * sizeof(T)) {
+    if (bytes_ > sizeof(small_)) large_.reset(new char[bytes_ + kVectorBytes]);
+    char* const start = large_ ? large_.get() : small_;
+    data_ = reinterpret_cast<T*>(start + -reinterpret_cast<uintptr_t>(start) % kVectorBytes);
   }
+  Buffer(const Buffer&) = delete;
 
   operator T*() const { return data_; }
-  void clear() { std::memset(data_, 0, count_ * sizeof(T)); }
+  void clear() { std::memset(data_, 0, bytes_); }
 
  private:
-  int64_t count_;
-  std::unique_ptr<char[]> bytes_;
+  size_t bytes_;
   T* data_;
+  std::unique_ptr<char[]> large_;
+  alignas(kVectorBytes) char small_[(kStripColumns + 16) * sizeof(T)];
 };
 
 template <typename T>
@@ -43,10 +44,10 @@ class Chunk {
 
   static constexpr int padded(int count) { return divide_up(count, kLanes) * kLanes; }
 
-  Chunk(const SelectiveScanPlan& plan, int most_columns)
+  Chunk(const SelectiveScanPlan& plan, int most_columns, int chunk_steps)
       : plan(plan),
         states(padded(plan.states)),
-        most_steps(std::min<int64_t>(plan.length, kChunkSteps)),
+        most_steps(std::min<int64_t>(plan.length, chunk_steps)),
         most_states(padded(most_columns) * states),
         staged_A_(plan.decay_per_state ? most_states : kPitch) {}
 
@@ -80,7 +81,7 @@ class Chunk {
 
   // Takes the steps from `first` on, but none from `end` on.
   void read(int64_t first, int64_t end, bool with_C) {
-    steps = std::min<int64_t>(end - first, kChunkSteps);
+    steps = std::min<int64_t>(end - first, most_steps);
     read_columns(x, plan.x, first, steps);
     read_columns(dt, plan.dt, first, steps);
     read_group(B, plan.B, first);
@@ -105,24 +106,6 @@ class Chunk {
       copy_matrix({to + column, kDType, kPitch, 1},
                   {data, from.dtype, from.step, strip.stride(from)}, count, width);
     });
-  }
-
-  // Asks for a tile's part of the chunk from `first` on. Its lines lie too far apart for the
-  // processor to foresee them. Unless it is inlined, GCC drops the call for having no effect.
-  TORCH_EXT_INLINE void prefetch(const Operand& operand, int64_t first, int column) const {
-    const int64_t size = size_of(operand.dtype), stride = strip.stride(operand);
-    if (first < 0 || first + kChunkSteps > plan.length || !strip.has_one_stride(operand)) return;
-    const char* tile = static_cast<char*>(strip.start(operand, first)) + column * stride * size;
-    if (stride == 1 && column * size % 64 == 0) {
-      for (int i = 0; i < kChunkSteps; ++i)
-        __builtin_prefetch(tile + i * operand.step * size, 0, 2);
-    } else if (stride > 1 && operand.step == 1) {
-      for (int i = 0; i < std::min(kLanes, strip.columns() - column); ++i) {
-        for (int byte = 0; byte < kChunkSteps * size; byte += 64) {
-          __builtin_prefetch(tile + i * stride * size + byte, 0, 2);
-        }
-      }
-    }
   }
 
   // To a contiguous operand.

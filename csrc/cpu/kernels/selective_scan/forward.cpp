@@ -10,7 +10,7 @@ template <typename T>
 class Forward {
  public:
   Forward(const SelectiveScanPlan& plan, int most_columns)
-      : plan_(plan), chunk_(plan, most_columns) {}
+      : plan_(plan), chunk_(plan, most_columns, kForwardSteps) {}
 
   void scan(const Strip& strip) {
     chunk_.begin_strip(strip);
@@ -28,13 +28,10 @@ class Forward {
     T* const next = final ? final : spare_states_;
     const T* states =
         chunk_.read_states(next, run.takes_initial ? plan_.initial : Operand{}, run.segment);
-    for (int64_t first = run.begin; first < run.end; first += kChunkSteps) {
+    for (int64_t first = run.begin; first < run.end; first += kForwardSteps) {
       chunk_.read(first, run.end, true);
       for (int column = 0; column < chunk_.columns; column += kLanes) {
-        chunk_.prefetch(plan_.x, first + kChunkSteps, column);
-        chunk_.prefetch(plan_.dt, first + kChunkSteps, column);
         scan_tile(column, states, next);
-        chunk_.prefetch(plan_.y, first, column);
       }
       chunk_.write_columns(plan_.y, chunk_.x, first);
       states = next;
@@ -47,8 +44,7 @@ class Forward {
     each_block<typename BlockShapes<T>::Forward>(
         chunk_, column,
         [&](auto shape, BlockPlace place) {
-          advance<true, decltype(shape)>(chunk_, place, from, to,
-                                         sums_.cursor(place.column, place.is_first));
+          advance<true, decltype(shape)>(chunk_, place, from, to, &sums_);
         },
         [&] { sums_.drop_padding(chunk_.steps, plan_.states % kLanes); });
     for (int step = 0; step < chunk_.steps; ++step) {

@@ -5,8 +5,8 @@
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 
-// Steps in a chunk, which are also those between two checkpoints of the backward pass.
-constexpr int kChunkSteps = 32;
+// Steps in a chunk. The backward pass keeps a checkpoint for each, so it trades speed for memory.
+constexpr int kForwardSteps = 16, kBackwardSteps = 32;
 
 // Columns in a strip. The backward pass sums over a strip's columns and then over strips, so its
 // strips must not depend on the number of threads.
