@@ -128,7 +128,7 @@ def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         is_light = not any(map(item.get_closest_marker, ["slow", "once", "cpu_only"]))
-        return item.path.name == "emulated_faults.py" or (
+        return item.path.name.startswith("emulated_") or (
             parameters.get("device") == "cpu" and is_light
         )
 

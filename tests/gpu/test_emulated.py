@@ -15,7 +15,12 @@ from torch_ext._extension import build_info
 @pytest.mark.skipif(len(build_info.families) < 4, reason="this build leaves out some ops")
 def test_the_kernels_pass_on_an_emulated_gpu():
     emulation.build()
-    tests = ["tests/gpu/emulated_faults.py", "tests/gpu/test_kernels.py", "tests/ops"]
+    tests = [
+        "tests/gpu/emulated_faults.py",
+        "tests/gpu/emulated_selective_scan.py",
+        "tests/gpu/test_kernels.py",
+        "tests/ops",
+    ]
     result = subprocess.run(
         # Capturing file descriptors would lose the sanitizer's report.
         [

@@ -33,8 +33,14 @@ CALLS = {
         "offsets": lambda to: torch_ext.lengths_to_offsets(to(OFFSETS)),
         "gradient": lambda to: gradient(torch_ext.cumprod, to(REALS)),
     },
+    "selective_scan": {"values": lambda to: state_space(to(REALS))},
 }
 FAMILIES = [family for family in CALLS if family in build_info.families]
+
+
+def state_space(x):
+    x, dt = x.view(1, 4, 5, 1), x.abs()[None]
+    return torch_ext.selective_scan(x, dt, -dt[0, 0], x, x, return_final=True)
 
 
 def gradient(scan, x):

@@ -4,6 +4,7 @@ import io
 
 import pytest
 import torch
+import torch.distributed as dist
 from selective_scan_reference import assert_same_bits, gradients, operands, scan
 
 import torch_ext
@@ -156,3 +157,25 @@ def test_shapes_that_do_not_fit_name_both_operands(name, shape, words):
 def test_other_bad_arguments(sizes, changes, kind, words):
     with pytest.raises(kind, match=f"selective_scan: .*{words}"):
         scan(operands(**sizes), **changes)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="ONNX export needs torch 2.11")
+def test_onnx_export_names_the_op():
+    with pytest.raises(torch.onnx.OnnxExporterError, match="torch_ext.selective_scan"):
+        torch.onnx.export(Layer().eval(), tuple(operands().values())[:5], dynamo=True)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="DTensor needs torch 2.11")
+def test_dtensor_names_the_op(monkeypatch):
+    from torch.distributed.tensor import DeviceMesh, DTensor
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        mesh = DeviceMesh("cpu", [0])
+        with pytest.raises(NotImplementedError, match="torch_ext.selective_scan"):
+            scan({name: DTensor.from_local(t, mesh) for name, t in operands().items()})
+    finally:
+        dist.destroy_process_group()
