@@ -22,6 +22,12 @@ struct ReduceTask {
   const ReduceOperand* sources;
   int64_t source_count, count;
   bool stream;
+
+  size_t element_bytes(ReduceOperand operand) const {
+    const DType element = reduction->element;
+    return operand.partial ? reduce::accumulator_size_of(element) : size_of(element);
+  }
+  size_t target_bytes() const { return count * element_bytes(target); }
 };
 
 struct CopyTask {
@@ -36,6 +42,11 @@ struct CopyTask {
 // the loads of another. A copy's source may be the reduction's target, from its start. Otherwise,
 // none of them may touch what another writes.
 using BatchKernel = void(const ReduceTask* task, CopyTask* copies, int copy_count);
+
+// The current instruction set's BatchKernel, on as many of torch's threads as the sizes are worth,
+// up to `max_threads`. It keeps subnormals, whatever the thread's settings.
+void run_batch_on_threads(const ReduceTask* task, CopyTask* copies, int copy_count,
+                          int max_threads);
 
 // Strides are in elements.
 struct StridedRows {

@@ -16,7 +16,7 @@ struct Reduction {
   DType element;  // Never complex: those reduce as pairs of reals.
   Operator op;
   double factor = 1;    // Floats only: multiplies each widened input (PREMUL_SUM).
-  int64_t divisor = 1;  // Floats only: divides the complete result (AVG).
+  int64_t divisor = 1;  // Divides the complete result (AVG); integers towards zero.
 };
 
 TORCH_EXT_HOST_DEVICE constexpr int accumulator_size_of(DType element) {

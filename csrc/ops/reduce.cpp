@@ -20,20 +20,20 @@ using Text = decltype(c10::IValue().toStringView());
 struct NamedOperator {
   std::string_view name;
   Operator op;
-  std::optional<Operator> on_bool;  // Absent if it makes no sense for integers either.
-  bool on_real, on_complex;
+  std::optional<Operator> on_bool;  // Absent if it is not defined there.
+  bool on_integer, on_real, on_complex;
 };
 
 constexpr NamedOperator kOperators[] = {
-    {"SUM", Operator::Sum, Operator::Or, true, true},
-    {"AVG", Operator::Sum, std::nullopt, true, true},
-    {"PREMUL_SUM", Operator::Sum, std::nullopt, true, true},
-    {"PRODUCT", Operator::Product, Operator::And, true, false},
-    {"MIN", Operator::Min, Operator::And, true, false},
-    {"MAX", Operator::Max, Operator::Or, true, false},
-    {"BAND", Operator::And, Operator::And, false, false},
-    {"BOR", Operator::Or, Operator::Or, false, false},
-    {"BXOR", Operator::Xor, Operator::Xor, false, false},
+    {"SUM", Operator::Sum, Operator::Or, true, true, true},
+    {"AVG", Operator::Sum, std::nullopt, true, true, true},
+    {"PREMUL_SUM", Operator::Sum, std::nullopt, false, true, true},
+    {"PRODUCT", Operator::Product, Operator::And, true, true, false},
+    {"MIN", Operator::Min, Operator::And, true, true, false},
+    {"MAX", Operator::Max, Operator::Or, true, true, false},
+    {"BAND", Operator::And, Operator::And, true, false, false},
+    {"BOR", Operator::Or, Operator::Or, true, false, false},
+    {"BXOR", Operator::Xor, Operator::Xor, true, false, false},
 };
 
 constexpr const char* kName = "reduce_ranks";
@@ -58,6 +58,10 @@ void run(const at::Tensor& x, Text op, double factor, const at::Tensor& out) {
       out.numel() * parts,
       rows.stride(0) * parts};
   DeviceKernel<ReducePlan>::run(plan, x.device());
+  // Only the CPU's kernel divides integers itself.
+  if (!x.is_cpu() && is_integer(plan.reduction.element) && plan.reduction.divisor != 1) {
+    out.div_(plan.reduction.divisor, "trunc");
+  }
 }
 
 at::Tensor reduce_ranks(const at::Tensor& x, Text op, double factor) {
@@ -94,7 +98,8 @@ reduce::Reduction plan_reduction(const char* caller, c10::ScalarType type, std::
   const DType element = kernel_dtype(caller, c10::toRealValueType(type), /*takes_float8=*/true);
   for (const NamedOperator& named : kOperators) {
     if (named.name != op) continue;
-    TORCH_CHECK_TYPE(is_integer(element)        ? named.on_bool.has_value()
+    TORCH_CHECK_TYPE(type == c10::kBool         ? named.on_bool.has_value()
+                     : is_integer(element)      ? named.on_integer
                      : c10::isComplexType(type) ? named.on_complex
                                                 : named.on_real,
                      caller, ": ", op, " is not defined for ", dtype_name(type));

@@ -1,12 +1,15 @@
-// torch_ext._C.comm, which torch_ext/distributed calls once per group.
+// torch_ext._C.comm, through which torch_ext/distributed/runtime creates a backend.
 
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <pybind11/chrono.h>
 #include <pybind11/stl.h>
+#include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "comm/c10d/arguments.h"
-#include "comm/c10d/backend.h"
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include "comm/c10d/backend.h"
 #include "comm/c10d/gloo.h"
 #include "comm/c10d/session.h"
 
@@ -14,9 +17,6 @@ namespace py = pybind11;
 
 namespace torch_ext::comm {
 namespace {
-
-using Hosts = std::vector<std::vector<int>>;
-using BackendPointer = c10::intrusive_ptr<c10d::Backend>;
 
 template <typename T>
 T field(py::handle object, const char* name) {
@@ -50,8 +50,8 @@ Step read_step(py::handle from, int own_rank) {
 }
 
 // `choices` holds pairs: whether the inputs are shared, and a Choice.
-ScheduleTable read_schedule_table(py::handle choices, int own_rank) {
-  ScheduleTable schedules;
+std::shared_ptr<ScheduleTable> read_schedule_table(py::handle choices, int own_rank) {
+  auto schedules = std::make_shared<ScheduleTable>();
   for (py::handle entry : choices) {
     const auto [shared, choice] = entry.cast<std::pair<bool, py::object>>();
     const py::object from = choice.attr("schedule");
@@ -63,37 +63,81 @@ ScheduleTable read_schedule_table(py::handle choices, int own_rank) {
                       field<int64_t>(from, "chunk_bytes"),
                       field<bool>(from, "shared")};
     for (py::handle step : from.attr("steps")) schedule.steps.push_back(read_step(step, own_rank));
-    schedules.add(shared, field<int64_t>(choice, "from_bytes"), std::move(schedule));
+    schedules->add(shared, field<int64_t>(choice, "from_bytes"), std::move(schedule));
   }
   return schedules;
 }
 
-BackendPointer create_backend(int rank, Hosts hosts, std::vector<int> global_ranks,
-                              py::handle choices, int staging_file, int heap_file,
-                              BackendPointer gloo, std::optional<BackendPointer> ring,
-                              Timeout timeout) {
-  Members members(rank, std::move(hosts), std::move(global_ranks));
-  ScheduleTable schedules = read_schedule_table(choices, rank);
+// torch_ext/distributed/runtime/backend.py has the meaning of the arguments.
+BackendPointer create_backend(int rank, std::vector<std::vector<int>> hosts,
+                              std::vector<int> global_ranks,
+                              std::shared_ptr<ScheduleTable> schedules, std::pair<int, int> files,
+                              int64_t max_file_bytes, std::optional<BackendPointer> gloo,
+                              const std::map<int, int>& ring, Timeout timeout, bool recorded,
+                              py::handle create_subgroup) {
+  // Never released, because a backend may be destroyed without the GIL.
+  create_subgroup.inc_ref();
+  const auto call_python = [create_subgroup](auto... arguments) {
+    const py::gil_scoped_acquire gil;
+    return create_subgroup(arguments...).template cast<BackendPointer>();
+  };
   const py::gil_scoped_release released;
-  auto memory =
-      std::make_shared<HostMemory>(SharedFile(staging_file), members.local_size(),
-                                   std::vector{members.local_rank()}, schedules.staging_bytes());
-  return make_backend(
-      {std::move(members), std::move(schedules), std::move(memory), heap_file,
-       gloo_network(std::move(gloo)), ring ? gloo_network(std::move(*ring)) : nullptr,
-       /*kernel=*/nullptr, kCodeNames, &interrupted},
-      timeout);
+  const Members members(rank, std::move(hosts), std::move(global_ranks));
+  schedules->check_bounds(members);
+  const int local_size = members.local_size();
+  Communicator::Config config{
+      members, schedules,
+      std::make_shared<HostMemory>(files.first, local_size, schedules->staging_bytes()),
+      std::make_shared<SharedHeap>(files.second, max_file_bytes, local_size, members.local_rank()),
+      gloo ? gloo_network(std::move(*gloo)) : nullptr};
+  for (const auto& [peer, socket] : ring) config.ring.push_back({peer, socket});
+  return make_backend(std::move(config), {timeout, recorded, call_python});
+}
+
+// all_reduce(group, tensor, op), without torch's Python wrapper and dispatcher, which take several
+// times as long as a small all-reduce. Returns False, having done nothing, for a group with another
+// backend, and for a call that a tensor subclass or a mode might want to see.
+PyObject* all_reduce(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
+  HANDLE_TH_ERRORS
+  TORCH_CHECK_TYPE(count == 3, "all_reduce: takes a group, a tensor and an op");
+  if (!THPVariable_CheckExact(arguments[1]) || at::impl::torch_function_mode_enabled() ||
+      c10::impl::TorchDispatchModeTLS::stack_len() > 0) {
+    Py_RETURN_FALSE;
+  }
+  std::vector<at::Tensor> tensors{THPVariable_Unpack(arguments[1])};
+  const BackendPointer backend = our_backend(py::cast<c10d::ProcessGroup&>(arguments[0]));
+  if (!backend || !tensors[0].is_cpu() || !tensors[0].has_storage()) Py_RETURN_FALSE;
+  c10d::AllreduceOptions options;
+  options.asyncOp = false;
+  if (const py::handle op = arguments[2]; !op.is_none()) {
+    using Type = c10d::ReduceOp::RedOpType;
+    options.reduceOp =
+        py::isinstance<Type>(op) ? c10d::ReduceOp(op.cast<Type>()) : op.cast<c10d::ReduceOp>();
+  }
+  {
+    const py::gil_scoped_release released;
+    backend->allreduce(tensors, options);
+  }
+  Py_RETURN_TRUE;
+  END_HANDLE_TH_ERRORS
 }
 
 }  // namespace
 
 void bind(py::module_& parent) {
   py::module_ module = parent.def_submodule("comm");
+  py::class_<ScheduleTable, std::shared_ptr<ScheduleTable>>(module, "ScheduleTable")
+      .def(py::init(&read_schedule_table));
   module.def("create_backend", &create_backend);
   module.def("drain_all", [](bool failed) {
     Session::drain_all(failed);
     rethrow_interrupt();
   });
+  static PyMethodDef methods[] = {
+      {"all_reduce", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(&all_reduce)),
+       METH_FASTCALL, nullptr},
+      {}};
+  PyModule_AddFunctions(module.ptr(), methods);
 }
 
 }  // namespace torch_ext::comm

@@ -20,6 +20,7 @@ COMPLEX = [torch.complex64, torch.complex128]
 OPS_AND_DTYPES = [
     *((op, dtype) for op in ("SUM", "AVG", "PREMUL_SUM") for dtype in FLOATS + COMPLEX),
     *((op, dtype) for op in ("PRODUCT", "MIN", "MAX") for dtype in FLOATS),
+    *(("AVG", dtype) for dtype in INTEGERS),
     *(
         (op, dtype)
         for op in ("SUM", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR")
@@ -102,7 +103,10 @@ def reference(inputs, op="SUM"):
         while len(level) > 1:
             pairs = [level[i : i + 2] for i in range(0, len(level), 2)]
             level = [combine(*pair) if len(pair) == 2 else pair[0] for pair in pairs]
-        total = level[0] / level[0].dtype.type(len(inputs)) if op == "AVG" else level[0].copy()
+        total = level[0].copy()
+        if op == "AVG":
+            ranks = total.dtype.type(len(inputs))
+            total = (total - np.fmod(total, ranks)) // ranks if dtype in INTEGERS else total / ranks
     return torch.from_numpy(total).to(dtype).reshape(inputs.shape[1:])
 
 

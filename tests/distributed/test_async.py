@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import random
 import threading
 import time
 from datetime import timedelta
@@ -71,6 +72,34 @@ def test_a_callback_may_start_a_collective_and_wait_for_it(rank):
     time.sleep(0.1 * rank)
     future = dist.all_reduce(torch.ones(3), async_op=True).get_future()
     assert future.then(again).then(again).wait()[0].tolist() == [8] * 3
+
+
+@on_ranks(2, "1x2x1")
+def test_the_collectives_of_callbacks_have_one_order_whatever_the_timing(rank):
+    def again(future):
+        return dist.all_reduce(future.value()[0], async_op=True).get_future().wait()
+
+    def both(tensor):
+        return lambda future: (dist.all_reduce(tensor), again(future))[1]
+
+    pace = random.Random(rank)
+    tensors = [torch.full((3,), float(step)) for step in range(200)]
+    futures = []
+    for first, second in zip(tensors[::2], tensors[1::2], strict=True):
+        future = dist.all_reduce(first, async_op=True).get_future()
+        if pace.random() < 0.3:  # The callback then runs on this thread.
+            future.wait()
+        futures.append(future.then(again).then(both(second)))
+    torch.futures.wait_all(futures)
+    assert [x[0].item() for x in tensors] == [step * (2 if step % 2 else 8) for step in range(200)]
+
+
+@on_ranks(2)
+def test_a_callback_may_wait_for_a_collective_that_was_queued_behind_it(rank):
+    time.sleep(0.1 * rank)
+    first = dist.all_reduce(torch.ones(3), async_op=True)
+    second = dist.all_reduce(torch.ones(3), async_op=True)
+    assert first.get_future().then(lambda _: second.wait()).wait()
 
 
 @on_ranks(2, "1x2x1")

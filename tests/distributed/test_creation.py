@@ -1,6 +1,8 @@
 """How a group comes to be: by name, and on the hosts that are found or declared."""
 
+import contextlib
 import ctypes
+import importlib
 import os
 import signal
 import socket
@@ -17,7 +19,8 @@ from ranks import on_ranks
 
 import torch_ext.distributed
 from torch_ext.distributed import planner
-from torch_ext.distributed.launch import join, run_ranks
+from torch_ext.distributed.launch import RankError, join, run_ranks
+from torch_ext.distributed.runtime.discovery import Inbox, create_files
 from torch_ext.distributed.self_check import check_reduce_scatter
 
 
@@ -85,7 +88,9 @@ def become_another_user_if(condition):
     os.chmod(folder, 0o777)
     os.close(os.open(os.environ["TORCH_EXT_STORE"], os.O_CREAT))
     os.chmod(os.environ["TORCH_EXT_STORE"], 0o666)
-    import torch_ext.distributed.runtime.backend  # noqa: F401 - the other user may not be able to.
+    # The other user may not be able to import these.
+    for module in ("encodings.idna", "torch_ext.distributed.runtime.backend"):
+        importlib.import_module(module)
 
     if condition:
         os.seteuid(65534)
@@ -256,3 +261,68 @@ def test_ctrl_c_interrupts_creation(rank):
 @on_ranks(2)
 def test_empty_also_serves_a_rank_outside_the_group():
     assert torch_ext.distributed.empty(2, 3, group=dist.new_group([0])).shape == (2, 3)
+
+
+@pytest.mark.parametrize("died", ["before it arrived", "after it arrived", "after it finished"])
+def test_a_restarted_job_ignores_what_the_last_attempt_left_in_the_store(died, tmp_path):
+    def create(seconds):
+        store = dist.FileStore(str(tmp_path / "kept, as torchrun's store is"), -1)
+        rank, timeout = int(os.environ["RANK"]), timedelta(seconds=seconds)
+        dist.init_process_group("torch_ext", store=store, rank=rank, world_size=3, timeout=timeout)
+
+    def first_attempt():
+        if os.environ["RANK"] == "1" and died == "before it arrived":
+            os._exit(1)
+        if os.environ["RANK"] == "1" and died == "after it arrived":
+            sign_in = dist.PrefixStore.add
+            dist.PrefixStore.add = lambda *arguments: (sign_in(*arguments), os._exit(1))
+        with contextlib.suppress(dist.DistBackendError):
+            create(1)
+        os._exit(1)
+
+    def second_attempt():
+        time.sleep(0.7 * (os.environ["RANK"] == "0"))
+        create(20)
+        x = torch.ones(1)
+        dist.all_reduce(x)
+        return x.item()
+
+    with pytest.raises(RankError):
+        run_ranks(3, first_attempt, backend=None)
+    assert run_ranks(3, second_attempt, backend=None) == [3] * 3
+
+
+@on_ranks("1x2x2", environment={"TORCH_GLOO_LAZY_INIT": "1"}, timeout=30)
+def test_gloos_lazy_connections_do_not_hang_a_group(rank, size):
+    x = torch.ones(1)
+    dist.all_reduce(x)
+    dist.destroy_process_group(dist.new_group())
+    assert x.item() == size
+
+
+def test_an_unknown_interface_on_one_host_raises_on_every_rank():
+    def main():
+        if os.environ["RANK"] == "2":
+            os.environ["GLOO_SOCKET_IFNAME"] = "nowhere0"
+        with pytest.raises((OSError, dist.DistBackendError), match="GLOO_SOCKET_IFNAME=nowhere0"):
+            join("torch_ext")
+
+    run_ranks(4, main, backend=None, timeout=30, environment={"TORCH_EXT_TOPOLOGY": "1x2x2"})
+
+
+@needs_root
+def test_memory_from_another_users_process_is_refused():
+    with contextlib.ExitStack() as cleanup:
+        inbox = Inbox(10, cleanup)
+        forged, real = create_files(cleanup), create_files(cleanup)
+        if (child := os.fork()) == 0:
+            try:
+                os.setuid(65534)
+                inbox.address.send(forged, "secret", 10)
+                os._exit(0)
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+        inbox.address.send(forged, "a guess", 10)
+        inbox.address.send(real, "secret", 10)
+        assert all(map(os.path.sameopenfile, inbox.receive("secret"), real))

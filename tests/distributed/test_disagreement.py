@@ -111,9 +111,16 @@ def test_a_subgroup_names_ranks_as_the_job_does(rank):
 def test_bad_arguments_name_their_cause_and_leave_the_group_usable(rank):
     x, freed = torch.ones(4), torch.ones(4)
     freed.untyped_storage().resize_(0)
+    negated = torch.tensor([1 + 2j]).conj().imag
     for call, message in [
         (lambda: dist.all_reduce(x, Op.BAND), "all_reduce: BAND is not defined for float32"),
-        (lambda: dist.all_reduce(x.int(), Op.AVG), "all_reduce: AVG is not defined for int32"),
+        (lambda: dist.all_reduce(x.bool(), Op.AVG), "all_reduce: AVG is not defined for bool"),
+        (lambda: dist.all_reduce(x.unfold(0, 3, 1)), "holds one element at several indices"),
+        (lambda: dist.irecv(x.unfold(0, 3, 1), 1 - rank), "holds one element at several indices"),
+        (lambda: dist.all_reduce(negated), "lazily conjugated or negated view; call resolve_"),
+        (lambda: dist.irecv(negated, 1 - rank), "lazily conjugated or negated"),
+        (lambda: reduce_scatter_single(negated, x[:2]), "lazily conjugated or negated"),
+        (lambda: dist.all_gather([negated, x[:1]], x[1:2]), "lazily conjugated or negated"),
         (lambda: reduce_scatter_single(x, x), "output of 4 elements, the input needs 8, but has 4"),
         (lambda: all_gather_single(x, x), "input of 4 elements, the output needs 8, but has 4"),
         (lambda: reduce_scatter_single(x[:2].int(), x), "one dtype, but got float32 and int32"),
@@ -142,3 +149,40 @@ def test_a_call_that_one_rank_refuses_does_not_pair_with_its_next(rank):
         dist.all_reduce(x)
     assert time.monotonic() - start < 5
     assert x.tolist() == [1] * 4
+
+
+@on_ranks(2)
+def test_a_lazily_negated_input_counts_with_its_sign_and_gloo_is_left_alone(size):
+    negated, output = torch.tensor([1 + 2j]).conj().imag, torch.empty(size)
+    all_gather_single(output, negated)
+    assert output.tolist() == [-2] * size
+    gloo = dist.new_group(backend="gloo")
+    all_gather_single(output.zero_(), negated, gloo)
+    dist.all_reduce(negated, group=gloo)
+    assert output.tolist() == [-2] * size
+
+
+@on_ranks(2)
+def test_autograd_notices_a_collective_that_overwrites_a_saved_tensor(rank):
+    one, two = torch.ones(1), torch.ones(2)
+    for call in [
+        lambda saved: all_gather_single(saved, one),
+        lambda saved: all_gather_single(saved, one, async_op=True).wait(),
+        lambda saved: dist.all_gather(list(saved.chunk(2)), one),
+        lambda saved: reduce_scatter_single(saved, torch.ones(4)),
+        lambda saved: dist.all_reduce(saved),
+        lambda saved: dist.all_to_all_single(saved, two),
+        lambda saved: dist.scatter(saved, None if rank else [two, two]),
+        lambda saved: (dist.isend(two, 1 - rank), dist.recv(saved)),
+    ]:
+        saved = torch.ones(2)
+        loss = (torch.ones(2, requires_grad=True) * saved).sum()
+        call(saved)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+    # An input is only read.
+    loss = (torch.ones(1, requires_grad=True) * one).sum()
+    all_gather_single(two, one)
+    dist.broadcast(two if rank else one.expand(2), 0)
+    loss.backward()

@@ -1,8 +1,9 @@
-"""What else Gloo offers: gather, scatter, all-to-all, send and receive, and sparse all-reduce."""
+"""Gather, scatter, all-to-all and sparse all-reduce."""
 
+import pytest
 import torch
 import torch.distributed as dist
-from ranks import assert_same_bits, contributions, on_ranks
+from ranks import assert_same_bits, contributions, on_ranks, reference
 
 
 @on_ranks(1, 3, "1x2x2")
@@ -26,10 +27,11 @@ def test_gather_scatter_and_all_to_all(rank, size):
         assert_same_bits(output, table[rank])
 
 
-@on_ranks(3)
-def test_uneven_all_to_all(rank, size):
+@on_ranks(3, "1x2x2")
+@pytest.mark.parametrize("width", [2, 70_001])
+def test_uneven_all_to_all(rank, size, width):
     def piece(source, target):
-        return torch.full((source * target, 2), 10 * source + target)
+        return torch.arange(source * target * width).view(-1, width) + 10 * source + target
 
     inputs = [piece(rank, peer) for peer in range(size)]
     expected = torch.cat([piece(peer, rank) for peer in range(size)])
@@ -52,40 +54,6 @@ def test_objects(rank, size):
     assert received == [gathered[2]]
 
 
-@on_ranks(3)
-def test_send_and_receive(rank, size):
-    after, before = (rank + 1) % size, (rank - 1) % size
-    inputs = contributions(size, (5, 6))
-    base = torch.zeros(6, 10)
-    operations = [
-        dist.P2POp(dist.isend, inputs[rank][:, ::2], after, tag=3),
-        dist.P2POp(dist.irecv, base[::2, ::2].t(), before, tag=3),
-    ]
-    for work in dist.batch_isend_irecv(operations):
-        assert work.wait() and work.is_completed() and work.wait()
-    assert_same_bits(base[::2, ::2].t(), inputs[before][:, ::2])
-    assert not base[1::2].any()
-
-    x = torch.tensor([rank])
-    if rank == 0:
-        assert {(dist.recv(x), x.item()) for _ in range(2)} == {(1, 1), (2, 2)}
-    else:
-        dist.send(x, 0)
-    dist.barrier()
-    nothing = dist.isend(torch.empty(0), after)
-    assert dist.recv(torch.empty(0), before) == before and nothing.wait()
-
-
-@on_ranks(2)
-def test_a_short_message_leaves_the_rest_of_a_strided_tensor_alone(rank):
-    base = torch.full((6,), 7)
-    if rank == 0:
-        dist.send(torch.tensor([1, 2]), 1)
-    else:
-        dist.recv(base[::2], 0)
-        assert base.tolist() == [1, 7, 2, 7, 7, 7]
-
-
 @on_ranks(2)
 def test_sparse_all_reduce(rank):
     x = torch.tensor([1.0, 0, 0, 0] if rank else [2.0, 0, 5, 0]).to_sparse()
@@ -98,3 +66,33 @@ def test_sparse_all_reduce_of_a_tensor_that_requires_grad(rank):
     x = torch.eye(2)[rank].to_sparse().requires_grad_()
     dist.all_reduce(x)
     assert x.is_leaf and x.requires_grad and x.detach().to_dense().tolist() == [1, 1]
+
+
+@on_ranks(2)
+def test_asynchronous_sparse_all_reduce_in_inference_mode(rank):
+    with torch.inference_mode():
+        x = torch.eye(2)[rank].to_sparse()
+        dist.all_reduce(x, async_op=True).get_future().wait()
+        assert x.to_dense().tolist() == [1, 1]
+
+
+@on_ranks(5, "1x2x2")
+def test_sparse_all_reduce_has_the_bits_of_the_dense_one(rank, size):
+    for dtype in (torch.float32, torch.bfloat16, torch.int64):
+        rows = contributions(size, (40, 1), torch.bool, seed=1)
+        rows[1] = False
+        inputs = torch.where(rows, contributions(size, (40, 3), dtype), 0)
+        x = inputs[rank].to_sparse(sparse_dim=1)
+        dist.all_reduce(x)
+        assert x.is_coalesced()
+        assert_same_bits(x.to_dense(), reference(inputs))
+
+
+@on_ranks(2, 3)
+def test_gather_and_scatter_of_many_rounds(rank, size):
+    inputs = contributions(size, 300_001)
+    listed = list(torch.empty_like(inputs)) if rank == 1 else None
+    dist.gather(inputs[rank], listed, 1)
+    output = torch.empty_like(inputs[rank])
+    dist.scatter(output, listed, 1)
+    assert_same_bits(output, inputs[rank])

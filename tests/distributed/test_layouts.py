@@ -1,8 +1,10 @@
 """Strides, aliasing and shared tensors change where elements lie, and never what they are."""
 
+import ctypes
 import itertools
 import os
 import random
+import resource
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from ranks import assert_same_bits, contributions, on_ranks, reference
 
 import torch_ext.distributed
 from torch_ext._compat.collectives import all_gather_single, reduce_scatter_single
+from torch_ext.distributed.launch import join, run_ranks
 
 SENTINEL = 77
 
@@ -217,3 +220,65 @@ def test_too_large_a_shared_tensor_is_an_exception():
     with pytest.raises(ValueError, match=r"no tensor can have the shape \(-1, -1\)"):
         torch_ext.distributed.empty(-1, -1)
     dist.all_reduce(torch_ext.distributed.empty(10))
+
+
+@on_ranks(1)
+def test_a_forked_child_has_its_own_copy_of_a_shared_tensor():
+    freed, kept = (torch_ext.distributed.empty(5000).fill_(value) for value in (1, 2))
+    read_end, write_end = os.pipe()
+    if (child := os.fork()) == 0:
+        os.read(read_end, 1)
+        intact = freed.tolist() == [1] * 5000 and kept.tolist() == [2] * 5000
+        kept.fill_(5)
+        os._exit(0 if intact else 1)
+    del freed
+    torch_ext.distributed.empty(5000).fill_(3)
+    kept.fill_(4)
+    os.write(write_end, b".")
+    assert os.waitpid(child, 0)[1] == 0
+    assert kept.tolist() == [4] * 5000
+
+
+def test_every_rank_gets_shared_tensors_under_a_limit_on_file_sizes():
+    def main():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 30, 1 << 30))
+        join("torch_ext")
+        x = torch_ext.distributed.empty(1 << 20).fill_(1)
+        dist.all_reduce(x)
+        with pytest.raises(torch.OutOfMemoryError, match="ulimit -f"):
+            torch_ext.distributed.empty(1 << 28)
+        return x.unique().tolist()
+
+    assert run_ranks(2, main, backend=None) == [[2]] * 2
+
+
+@pytest.mark.parametrize(
+    ("line", "folder", "limit", "used"),
+    [
+        ("0::/slurm/job/step", "slurm/job", "max", "anon"),
+        ("4:memory:/slurm/job/step", "memory/slurm/job", "limit_in_bytes", "total_rss"),
+    ],
+)
+def test_the_memory_limit_of_a_nested_cgroup_is_an_exception(line, folder, limit, used, tmp_path):
+    """The limit is a mock, in a mount namespace of the rank's own."""
+    group = tmp_path / "cgroup" / folder
+    group.mkdir(parents=True)
+    (group / f"memory.{limit}").write_text(f"{64 << 20}\n")
+    (group / "memory.stat").write_text(f"{used} {48 << 20}\n")
+    (tmp_path / "own").write_text(line + "\n")
+
+    def main():
+        libc, new_mounts, bind, all_private = ctypes.CDLL(None), 0x20000, 0x1000, 0x44000
+        if libc.unshare(new_mounts) or libc.mount(None, b"/", None, all_private, None):
+            return False
+        for mock, real in (("cgroup", b"/sys/fs/cgroup"), ("own", b"/proc/self/cgroup")):
+            if libc.mount(bytes(tmp_path / mock), real, None, bind, None):
+                return False
+        join("torch_ext")
+        torch_ext.distributed.empty(8 << 20, dtype=torch.uint8)
+        with pytest.raises(torch.OutOfMemoryError, match=f"only {16 << 20} are available"):
+            torch_ext.distributed.empty(32 << 20, dtype=torch.uint8)
+        return True
+
+    if not run_ranks(1, main, backend=None)[0]:
+        pytest.skip("needs the right to make a mount namespace")

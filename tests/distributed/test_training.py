@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -84,6 +85,25 @@ def test_ddp_with_sparse_gradients_uneven_inputs_and_a_hook(rank):
     both = [torch.empty_like(own) for _ in range(2)]
     dist.all_gather(both, own)
     assert_same_bits(*both)
+
+
+def test_powersgd_with_a_bucket_per_layer_keeps_the_replicas_equal_on_every_run():
+    def main():
+        torch.manual_seed(0)
+        layers = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(8)))
+        model = DistributedDataParallel(layers, bucket_cap_mb=0.001)
+        state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
+        model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        torch.manual_seed(1 + dist.get_rank())
+        for _ in range(20):
+            optimizer.zero_grad()
+            (model(torch.randn(4, 32)) - 1).square().mean().backward()
+            optimizer.step()
+        return nn.utils.parameters_to_vector(model.parameters()).tolist()
+
+    first, *others = [replica for _ in range(2) for replica in run_ranks(2, main)]
+    assert others == [first] * 3
 
 
 @on_ranks(3)
@@ -232,20 +252,26 @@ def test_dataloader_workers_and_other_forked_children(size):
 
 
 def test_the_example_under_torchrun_learns_as_it_does_on_gloo():
-    def losses(backend):
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-        local = ["--rdzv-backend=c10d", "--rdzv-endpoint=localhost:0", "--local-addr=localhost"]
-        options = [f"--backend={backend}", "--steps=20", "--width=64", "--layers=2", "--batch=8"]
-        done = subprocess.run(
-            [*torchrun, *local, EXAMPLE, *options],
-            env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
-            capture_output=True,
-            text=True,
-        )
-        assert done.returncode == 0, done.stderr
-        return [float(loss) for loss in re.findall(r"loss (\S+)", done.stdout)]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    local = ["--rdzv-backend=c10d", "--rdzv-endpoint=localhost:0", "--local-addr=localhost"]
+    options = ["--steps=20", "--width=64", "--layers=2", "--batch=8"]
+    done = subprocess.run(
+        [*torchrun, *local, EXAMPLE, *options],
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    ours = re.findall(r"loss (\S+)", done.stdout)
+    assert float(ours[-1]) < float(ours[0]) - 0.5
 
-    ours = losses("torch_ext")
-    assert ours[-1] < ours[0] - 0.5
+    # Not under torchrun, where a Gloo job of torch 2.16 fails now and then on a busy machine.
+    def on_gloo():
+        example = runpy.run_path(str(EXAMPLE))
+        mesh = init_device_mesh("cpu", (2,))
+        trainer = example["Trainer"](mesh, example["make_parser"]().parse_args(options))
+        return [f"{trainer.step():.9g}" for _ in range(20)]
+
     # Two ranks have only one order in which to add.
-    assert ours == losses("gloo")
+    losses = run_ranks(2, on_gloo, backend="gloo")[0]
+    assert ours == [losses[step - 1] for step in (1, 10, 20)]

@@ -1,10 +1,10 @@
 #include "comm/c10d/arguments.h"
 
-#include <ATen/MemoryOverlap.h>
 #include <c10/core/CPUAllocator.h>
 
 #include "cpu/pages.h"
 #include "ops/operands.h"
+#include "ops/overlap.h"
 #include "ops/reduce.h"
 
 namespace torch_ext::comm {
@@ -33,17 +33,19 @@ std::pair<const char*, const char*> bounds_of(const Block& block, int element_by
   return {block.data, block.data + span * element_bytes};
 }
 
-// A rank's own output may be its own input, element for element.
-void find_overlap(Request& request, int rank) {
+// Schedules allow an output block to start where the input block of the same index does.
+void find_overlap(Request& request) {
   const auto &inputs = request.inputs, &outputs = request.outputs;
-  for (const Block& output : outputs) {
+  for (size_t out = 0; out < outputs.size(); ++out) {
+    const Block& output = outputs[out];
     if (output.count == 0) continue;
     const auto [begin, end] = bounds_of(output, request.element_bytes);
-    for (const Block& input : inputs) {
+    for (size_t in = 0; in < inputs.size(); ++in) {
+      const Block& input = inputs[in];
       const auto [input_begin, input_end] = bounds_of(input, request.element_bytes);
       if (input.count == 0 || input_end <= begin || end <= input_begin) continue;
-      request.overlapping |= &input != &inputs[rank] || &output != &outputs[rank] ||
-                             input.data != output.data || input.layout || output.layout;
+      request.overlapping |=
+          in != out || input.data != output.data || input.layout || output.layout;
     }
   }
 }
@@ -53,9 +55,9 @@ void expect_fresh(const at::Tensor& output) {
   if (output.is_contiguous()) cpu::prefer_huge_pages(output.mutable_data_ptr(), output.nbytes());
 }
 
-Request finish(Request request, int rank) {
+Request finish(Request request) {
   request.describe_blocks();
-  find_overlap(request, rank);
+  find_overlap(request);
   return request;
 }
 
@@ -83,15 +85,17 @@ at::Tensor shared_tensor(SharedHeap& heap, int64_t count, at::ScalarType type) {
 Block block_of(const char* name, const at::Tensor& tensor, bool written) {
   TORCH_CHECK_VALUE(tensor.is_cpu(), name, ": the torch_ext backend takes CPU tensors, not ",
                     tensor.device(), "; for both, use \"cpu:torch_ext,cuda:nccl\"");
-  TORCH_CHECK_VALUE(tensor.layout() == at::kStrided && !tensor.is_nested() &&
-                        !tensor.is_quantized() && !tensor.is_conj() && !tensor.is_neg(),
-                    name, ": takes plain dense tensors, not ones that are sparse, nested, ",
-                    "quantized, or lazily conjugated or negated");
+  TORCH_CHECK_VALUE(
+      tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized(), name,
+      ": takes dense tensors, not sparse, nested or quantized ones");
+  TORCH_CHECK_VALUE(
+      !tensor.is_conj() && !tensor.is_neg(), name,
+      ": the tensor is a lazily conjugated or negated view; call resolve_conj() and resolve_neg()");
   const void* data = written ? tensor.mutable_data_ptr() : tensor.const_data_ptr();
   Block block{static_cast<char*>(const_cast<void*>(data)), tensor.numel(), nullptr, 0};
   if (block.count == 0) return block;
   if (!tensor.is_contiguous()) {
-    TORCH_CHECK_VALUE(!written || at::has_internal_overlap(tensor) != at::MemOverlap::Yes, name,
+    TORCH_CHECK_VALUE(!written || !overlaps_itself(tensor), name,
                       ": the output holds one element at several indices; clone it");
     auto layout = std::make_shared<StridedLayout>();
     layout->copy_rows = TORCH_EXT_FOR_CURRENT_ISA(copy_rows);
@@ -111,6 +115,7 @@ Block block_of(const char* name, const at::Tensor& tensor, bool written) {
   TORCH_CHECK_VALUE(
       tensor.storage_offset() * tensor.itemsize() + (end - begin) <= tensor.storage().nbytes(),
       name, ": the tensor's storage has been freed or shrunk");
+  if (written && !tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
   return block;
 }
 
@@ -122,7 +127,7 @@ Request Arguments::reduce_scatter(const Tensor& output, const Tensor& input, Op 
   request.header.heap_offset = heap_offset(input);
   expect_fresh(output);
   set_op(request, op);
-  return finish(std::move(request), rank_);
+  return finish(std::move(request));
 }
 
 Request Arguments::reduce_scatter(const Tensor& output, Tensors inputs, Op op) const {
@@ -132,7 +137,7 @@ Request Arguments::reduce_scatter(const Tensor& output, Tensors inputs, Op op) c
   request.inputs = blocks(request, inputs, kRead);
   check_count(rank_, request.inputs[rank_], request.outputs[rank_]);
   set_op(request, op);
-  return finish(std::move(request), rank_);
+  return finish(std::move(request));
 }
 
 Request Arguments::all_gather(const Tensor& output, const Tensor& input) const {
@@ -142,7 +147,7 @@ Request Arguments::all_gather(const Tensor& output, const Tensor& input) const {
   request.outputs = even_blocks(request, output, kWritten, input.numel());
   request.header.heap_offset = heap_offset(input);
   expect_fresh(output);
-  return finish(std::move(request), rank_);
+  return finish(std::move(request));
 }
 
 Request Arguments::all_gather(Tensors outputs, const Tensor& input) const {
@@ -152,7 +157,7 @@ Request Arguments::all_gather(Tensors outputs, const Tensor& input) const {
   request.outputs = blocks(request, outputs, kWritten);
   check_count(rank_, request.outputs[rank_], request.inputs[rank_]);
   request.header.heap_offset = heap_offset(input);
-  return finish(std::move(request), rank_);
+  return finish(std::move(request));
 }
 
 Request Arguments::all_reduce(const Tensor& tensor, Op op) const {
@@ -195,29 +200,61 @@ Request Arguments::broadcast(const Tensor& tensor, int64_t root) const {
   return request;
 }
 
+// Gather and scatter are all-to-alls in which only the blocks to or from the root are not empty.
+// Each rank's `single` goes to or comes from its place among the root's listed(request).
+template <typename Listed>
+Request Arguments::with_root(const Tensor& single, bool written, int64_t root,
+                             Listed listed) const {
+  Request request = start(Collective::AllToAll, single);
+  set_root(request, root);
+  request.inputs.resize(size_);
+  request.outputs.resize(size_);
+  Block& own = (written ? request.outputs : request.inputs)[root];
+  own = block(request, single, written);
+  if (root == rank_) {
+    std::vector<Block>& all = written ? request.inputs : request.outputs;
+    all = listed(request);
+    for (int rank = 0; rank < size_; ++rank) check_count(rank, all[rank], own);
+  }
+  request.header.count = request.longest_block = single.numel();
+  find_overlap(request);
+  return request;
+}
+
 Request Arguments::gather(Tensors outputs, const Tensor& input, int64_t root) const {
-  return with_root(input, kRead, outputs, root);
+  return with_root(input, kRead, root,
+                   [&](const Request& request) { return blocks(request, outputs, kWritten); });
+}
+
+Request Arguments::gather_into(const Tensor& output, const Tensor& input, int64_t root) const {
+  return with_root(input, kRead, root, [&](const Request& request) {
+    return even_blocks(request, output, kWritten, input.numel());
+  });
 }
 
 Request Arguments::scatter(const Tensor& output, Tensors inputs, int64_t root) const {
-  return with_root(output, kWritten, inputs, root);
+  return with_root(output, kWritten, root,
+                   [&](const Request& request) { return blocks(request, inputs, kRead); });
 }
 
 Request Arguments::all_to_all(Tensors outputs, Tensors inputs) const {
   TORCH_CHECK_VALUE(!inputs.empty(), name_, ": the list of inputs is empty");
-  Request request = start(Collective::AllGather, inputs[0]);
+  Request request = start(Collective::AllToAll, inputs[0]);
   request.inputs = blocks(request, inputs, kRead);
   request.outputs = blocks(request, outputs, kWritten);
-  find_overlap(request, rank_);
+  request.describe_all_to_all(rank_);
+  find_overlap(request);
   return request;
 }
 
 Request Arguments::all_to_all(const Tensor& output, const Tensor& input,
                               at::IntArrayRef output_splits, at::IntArrayRef input_splits) const {
-  Request request = start(Collective::AllGather, input);
+  Request request = start(Collective::AllToAll, input);
   request.inputs = split_blocks(request, input, kRead, input_splits);
   request.outputs = split_blocks(request, output, kWritten, output_splits);
-  find_overlap(request, rank_);
+  request.describe_all_to_all(rank_);
+  find_overlap(request);
+  expect_fresh(output);
   return request;
 }
 
@@ -228,24 +265,6 @@ Header Arguments::sparse_all_reduce(const Tensor& tensor, Op op) const {
   header.split = tensor.sparse_dim();
   for (int64_t size : tensor.sizes()) header.split = mix(header.split, size);
   return header;
-}
-
-// Each rank's `single` goes to or comes from its place in the root's `list`.
-Request Arguments::with_root(const Tensor& single, bool written, Tensors list, int64_t root) const {
-  Request request = start(Collective::AllGather, single);
-  set_root(request, root);
-  request.inputs.resize(size_);
-  request.outputs.resize(size_);
-  Block& own = (written ? request.outputs : request.inputs)[root];
-  own = block(request, single, written);
-  if (root == rank_) {
-    std::vector<Block>& listed = written ? request.inputs : request.outputs;
-    listed = blocks(request, list, !written);
-    for (int rank = 0; rank < size_; ++rank) check_count(rank, listed[rank], own);
-  }
-  request.header.count = single.numel();
-  find_overlap(request, rank_);
-  return request;
 }
 
 Request Arguments::start(Collective collective, const Tensor& model) const {
@@ -313,6 +332,7 @@ std::vector<Block> Arguments::split_blocks(const Request& request, const Tensor&
   TORCH_CHECK_VALUE(splits.empty() || std::ssize(splits) == size_, fault());
   const int64_t row = rows > 0 ? whole.count / rows : 0;
   std::vector<Block> result;
+  result.reserve(size_);
   int64_t first = 0;
   for (int rank = 0; rank < size_; ++rank) {
     const int64_t taken = splits.empty() ? rows / size_ : splits[rank];

@@ -1,10 +1,9 @@
-// Checks a collective's tensors, and describes them to the core.
+// Checks a collective's tensors, and describes them to the engine.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
-#include "comm/schedule/request.h"
-#include "comm/shm/shared_heap.h"
+#include "comm/engine/communicator.h"
 
 namespace torch_ext::comm {
 
@@ -36,8 +35,8 @@ class Arguments {
   Request reduce(const Tensor& tensor, int64_t root, Op op) const;
   Request broadcast(const Tensor& tensor, int64_t root) const;
 
-  // For Communicator::exchange.
   Request gather(Tensors outputs, const Tensor& input, int64_t root) const;
+  Request gather_into(const Tensor& output, const Tensor& input, int64_t root) const;
   Request scatter(const Tensor& output, Tensors inputs, int64_t root) const;
   Request all_to_all(Tensors outputs, Tensors inputs) const;
   Request all_to_all(const Tensor& output, const Tensor& input, at::IntArrayRef output_splits,
@@ -54,7 +53,8 @@ class Arguments {
   }
 
  private:
-  Request with_root(const Tensor& single, bool written, Tensors list, int64_t root) const;
+  template <typename Listed>
+  Request with_root(const Tensor& single, bool written, int64_t root, Listed listed) const;
   Request start(Collective collective, const Tensor& model) const;
   void set_op(Request& request, Op op) const;
   void set_root(Request& request, int64_t root) const;
@@ -74,7 +74,11 @@ class Arguments {
   const SharedHeap* const heap_;
 };
 
-// A tensor of send or receive.
+// Checks one tensor. If it is `written`, this also tells autograd that it changes.
 Block block_of(const char* name, const at::Tensor& tensor, bool written);
+
+// `header` is from Arguments::sparse_all_reduce.
+void sparse_all_reduce(Communicator& communicator, const Header& header, const at::Tensor& tensor,
+                       Timeout timeout);
 
 }  // namespace torch_ext::comm

@@ -3,7 +3,7 @@
 #include "comm/c10d/backend.h"
 
 #include "comm/c10d/arguments.h"
-#include "comm/c10d/gloo.h"
+
 #include "comm/c10d/session.h"
 
 namespace torch_ext::comm {
@@ -13,9 +13,6 @@ using namespace c10d;
 using at::Tensor;
 using Tensors = std::vector<Tensor>;
 using TensorLists = std::vector<Tensors>;
-using WorkPointer = Session::WorkPointer;
-
-constexpr const char* kName = "torch_ext";
 
 Op op_of(const ReduceOp& op) {
   if (op.op_ != ReduceOp::PREMUL_SUM) return {op.op_, 1};
@@ -42,33 +39,27 @@ std::vector<Request> coalesce(const Tensors& outputs, const Tensors& inputs, Bui
   return requests;
 }
 
-// What a method of the backend can ask of the communicator.
-struct Exchange {
-  Request request;
-  bool check_sizes;
-};
 struct SparseAllReduce {
   Header header;
   Tensor tensor;
 };
 
+// What a method of the backend can ask of the communicator.
 void perform(Communicator& c, Request& request, Timeout timeout) { c.run({&request, 1}, timeout); }
 void perform(Communicator& c, std::vector<Request>& all, Timeout timeout) { c.run(all, timeout); }
 void perform(Communicator& c, Header& header, Timeout timeout) { c.run(header, timeout); }
-void perform(Communicator& c, Exchange& task, Timeout timeout) {
-  c.exchange(task.request, task.check_sizes, timeout);
-}
 void perform(Communicator& c, SparseAllReduce& task, Timeout timeout) {
-  c.run(task.header, timeout,
-        [&](const Call& call) { sparse_all_reduce(c.peers(), call, task.tensor); });
+  sparse_all_reduce(c, task.header, task.tensor, timeout);
 }
 
 class SharedMemoryBackend : public Backend {
  public:
-  SharedMemoryBackend(int rank, int size, Communicator::Config config, Timeout timeout)
+  SharedMemoryBackend(int rank, int size, Communicator::Config config, BackendSettings settings)
       : Backend(rank, size),
-        options_(c10::make_intrusive<Options>(kName, timeout)),
-        session_(std::make_unique<Session>(std::move(config))) {
+        settings_(std::move(settings)),
+        timeout_(settings_.timeout),
+        global_ranks_(config.members.global_ranks()),
+        session_(std::make_unique<Session>(std::move(config), settings_.recorded)) {
     init();
   }
 
@@ -181,7 +172,7 @@ class SharedMemoryBackend : public Backend {
                [](auto&) { return Header{.kind = Kind::Barrier}; });
   }
 
-  // Every barrier of this backend names the rank that is missing.
+  // Every barrier of this backend names the ranks that are missing.
   void monitoredBarrier(const BarrierOptions& opts, bool) override {
     BarrierOptions blocking = opts;
     blocking.asyncOp = false;
@@ -190,28 +181,32 @@ class SharedMemoryBackend : public Backend {
 
   WorkPointer gather(TensorLists& outputs, Tensors& inputs, const GatherOptions& opts) override {
     const Tensors listed = flatten(outputs);
-    return run(Kind::Gather, OpType::GATHER, opts, listed, inputs, [&](auto& args) {
-      return Exchange{args.gather(listed, args.only(inputs), opts.rootRank), false};
-    });
+    return run(Kind::Gather, OpType::GATHER, opts, listed, inputs,
+               [&](auto& args) { return args.gather(listed, args.only(inputs), opts.rootRank); });
+  }
+
+  // This overrides a method that only recent releases of torch have.
+  virtual WorkPointer gather_into_tensor(Tensor& output, Tensor& input, const GatherOptions& opts) {
+    return run(Kind::Gather, OpType::GATHER, opts, output, input,
+               [&](auto& args) { return args.gather_into(output, input, opts.rootRank); });
   }
 
   WorkPointer scatter(Tensors& outputs, TensorLists& inputs, const ScatterOptions& opts) override {
     const Tensors listed = flatten(inputs);
-    return run(Kind::Scatter, OpType::SCATTER, opts, outputs, listed, [&](auto& args) {
-      return Exchange{args.scatter(args.only(outputs), listed, opts.rootRank), false};
-    });
+    return run(Kind::Scatter, OpType::SCATTER, opts, outputs, listed,
+               [&](auto& args) { return args.scatter(args.only(outputs), listed, opts.rootRank); });
   }
 
   WorkPointer alltoall(Tensors& outputs, Tensors& inputs, const AllToAllOptions& opts) override {
     return run(Kind::AllToAll, OpType::ALLTOALL, opts, outputs, inputs,
-               [&](auto& args) { return Exchange{args.all_to_all(outputs, inputs), true}; });
+               [&](auto& args) { return args.all_to_all(outputs, inputs); });
   }
 
   WorkPointer alltoall_base(Tensor& output, Tensor& input, std::vector<int64_t>& output_splits,
                             std::vector<int64_t>& input_splits,
                             const AllToAllOptions& opts) override {
     return run(Kind::AllToAll, OpType::ALLTOALL_BASE, opts, output, input, [&](auto& args) {
-      return Exchange{args.all_to_all(output, input, output_splits, input_splits), true};
+      return args.all_to_all(output, input, output_splits, input_splits);
     });
   }
 
@@ -222,7 +217,7 @@ class SharedMemoryBackend : public Backend {
     return point_to_point("recv", OpType::RECV, tensors, peer, tag);
   }
   WorkPointer recvAnysource(Tensors& tensors, int tag) override {
-    return point_to_point("recv", OpType::RECVANYSOURCE, tensors, -1, tag);
+    return point_to_point("recv", OpType::RECVANYSOURCE, tensors, kAnyPeer, tag);
   }
 
   bool supportsTensorAlloc(c10::DeviceIndex) override { return true; }
@@ -237,9 +232,31 @@ class SharedMemoryBackend : public Backend {
     }
   }
 
-  const std::string getBackendName() const override { return kName; }
-  c10::intrusive_ptr<Options> getBackendOptions() override { return options_; }
-  void setTimeout(Timeout timeout) override { options_->timeout = timeout; }
+  bool supportsSplitting() const override { return true; }
+
+  BackendPointer split(const c10::intrusive_ptr<Store>& store, const std::vector<int>& ranks,
+                       const c10::intrusive_ptr<Options>& opts) override {
+    std::vector<int> global_ranks;
+    for (int rank : ranks) {
+      TORCH_CHECK_VALUE(rank >= 0 && rank < size_, "split_group: there is no rank ", rank,
+                        " in a group of ", size_);
+      global_ranks.push_back(global_ranks_[rank]);
+    }
+    const auto own = std::ranges::find(ranks, rank_);
+    if (own == ranks.end()) return nullptr;
+    return settings_.create_subgroup(store, own - ranks.begin(), global_ranks, opts->timeout);
+  }
+
+  // A copy, because split_group writes the new group's name and timeout into it.
+  c10::intrusive_ptr<Options> getBackendOptions() override {
+    auto options = c10::make_intrusive<Options>(kBackendName, timeout_.load());
+    options->group_name = getGroupUid();
+    options->global_ranks_in_group.assign(global_ranks_.begin(), global_ranks_.end());
+    return options;
+  }
+
+  const std::string getBackendName() const override { return kBackendName; }
+  void setTimeout(Timeout timeout) override { timeout_ = timeout; }
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return calls_.load(); }
   void shutdown() override { session_->close(); }
@@ -249,9 +266,9 @@ class SharedMemoryBackend : public Backend {
   template <typename CallOptions, typename Build>
   WorkPointer run(Kind kind, OpType type, const CallOptions& opts, at::ArrayRef<Tensor> outputs,
                   at::ArrayRef<Tensor> inputs, Build build) {
-    const Timeout timeout = opts.timeout == kUnsetTimeout ? options_->timeout : opts.timeout;
+    const Timeout timeout = opts.timeout == kUnsetTimeout ? timeout_.load() : opts.timeout;
     const auto communicator = session_->communicator(name_of(kind));
-    calls_.fetch_add(1, std::memory_order_relaxed);
+    const CallInfo call{name_of(kind), type, ++calls_, timeout, outputs, inputs};
     const auto checked = [&] {
       const Arguments arguments(kind, rank_, size_, &communicator->heap());
       try {
@@ -261,7 +278,7 @@ class SharedMemoryBackend : public Backend {
         throw;
       }
     };
-    return session_->submit({kind, type, opts.asyncOp, outputs, inputs}, communicator,
+    return session_->submit(call, opts.asyncOp, communicator,
                             [communicator, task = checked(), timeout]() mutable {
                               perform(*communicator, task, timeout);
                             });
@@ -269,21 +286,32 @@ class SharedMemoryBackend : public Backend {
 
   WorkPointer point_to_point(const char* name, OpType type, Tensors& tensors, int peer, int tag) {
     TORCH_CHECK_VALUE(tensors.size() == 1, name, ": takes one tensor, not ", tensors.size());
-    return start_point_to_point(session_->communicator(name), type, tensors[0], peer, tag,
-                                options_->timeout);
+    TORCH_CHECK_VALUE(type == OpType::RECVANYSOURCE || (peer >= 0 && peer < size_ && peer != rank_),
+                      name, ": rank ", peer, " is not another rank of this group");
+    TORCH_CHECK_VALUE(size_ > 1, name, ": the group has no other rank");
+    TORCH_CHECK_VALUE(tag >= 0, name, ": tag ", tag, " is negative");
+    return post_message({name, type, ++calls_, timeout_.load(), tensors, tensors},
+                        session_->communicator(name), peer, tag);
   }
 
-  const c10::intrusive_ptr<Options> options_;
+  const BackendSettings settings_;
+  std::atomic<Timeout> timeout_;
+  const std::vector<int> global_ranks_;
   std::unique_ptr<Session> session_;
-  std::atomic<uint64_t> calls_{0};
+  // Sends and receives count too, as on Gloo. The barrier that ends the group's creation is call 0.
+  std::atomic<uint64_t> calls_{UINT64_MAX};
 };
 
 }  // namespace
 
-c10::intrusive_ptr<Backend> make_backend(Communicator::Config config, Timeout timeout) {
-  config.kernel = TORCH_EXT_FOR_CURRENT_ISA(run_batch);
+BackendPointer make_backend(Communicator::Config config, BackendSettings settings) {
+  guard_lazy_outputs();
+  config.kernel = &IntraOpScope::run_batch;
+  config.names = kCodeNames;
+  config.interrupted = &interrupted;
   const int rank = config.members.rank(), size = config.members.size();
-  return c10::make_intrusive<SharedMemoryBackend>(rank, size, std::move(config), timeout);
+  return c10::make_intrusive<SharedMemoryBackend>(rank, size, std::move(config),
+                                                  std::move(settings));
 }
 
 }  // namespace torch_ext::comm

@@ -1,6 +1,5 @@
 #include "comm/c10d/interpreter.h"
 
-#include <pthread.h>
 #include <pybind11/pybind11.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -9,9 +8,6 @@ namespace torch_ext::comm {
 namespace {
 
 thread_local std::exception_ptr pending_interrupt;
-
-int generation = 0;
-[[maybe_unused]] const int registered = pthread_atfork(nullptr, nullptr, [] { ++generation; });
 
 }  // namespace
 
@@ -35,7 +31,5 @@ WithoutGil::WithoutGil() {
 WithoutGil::~WithoutGil() {
   if (thread_state_) PyEval_RestoreThread(static_cast<PyThreadState*>(thread_state_));
 }
-
-int fork_generation() { return generation; }
 
 }  // namespace torch_ext::comm

@@ -1,4 +1,4 @@
-// What the backend needs of Python and of the process: signals, the GIL, and notice of a fork.
+// What the backend needs of the Python interpreter: its signal handlers and its GIL.
 #pragma once
 
 namespace torch_ext::comm {
@@ -19,8 +19,5 @@ class WithoutGil {
  private:
   void* thread_state_ = nullptr;
 };
-
-// Changes in a forked child. It is much cheaper than getpid.
-int fork_generation();
 
 }  // namespace torch_ext::comm

@@ -4,85 +4,64 @@
 
 #include <ATen/record_function.h>
 
-#include <torch/csrc/distributed/c10d/Work.hpp>
-
-#include "comm/c10d/interpreter.h"
-#include "comm/engine/communicator.h"
-#include "comm/engine/job_queue.h"
+#include "comm/c10d/intra_op.h"
+#include "comm/c10d/work.h"
+#include "comm/shm/fork.h"
 
 namespace torch_ext::comm {
 
-[[noreturn]] void raise_backend_error(const char* name, const char* cause);
-
-// Turns a Failure into the exception of the signal that caused it, or into a DistBackendError.
-template <typename Body>
-void reporting_failure(const char* name, Body&& body) {
-  try {
-    body();
-  } catch (const Failure& failure) {
-    rethrow_interrupt();
-    raise_backend_error(name, failure.what());
-  }
-}
-
-struct Submission {
-  Kind kind;
-  c10d::OpType type;
-  bool async;
-  at::ArrayRef<at::Tensor> outputs, inputs;  // To keep alive.
-};
-
 class Session {
  public:
-  using WorkPointer = c10::intrusive_ptr<c10d::Work>;
-
-  explicit Session(Communicator::Config config);
+  // `recorded` says that torch's flight recorder follows the group's calls through their Works.
+  Session(Communicator::Config config, bool recorded);
   ~Session();
 
   // Raises if the group is destroyed, or belongs to the process that this one was forked from.
   std::shared_ptr<Communicator> communicator(const char* name) const;
 
-  // `body` makes the calls of `communicator`. A blocking submission returns null, as NCCL's do:
-  // making a Work and waiting on it from Python would take longer than a small collective does.
+  // `body` makes the calls of `communicator`. A blocking call returns null, as NCCL's do: making a
+  // Work and waiting on it from Python would take longer than a small collective does.
   template <typename Body>
-  WorkPointer submit(const Submission& submission,
+  WorkPointer submit(const CallInfo& call, bool async,
                      const std::shared_ptr<Communicator>& communicator, Body&& body) {
-    if (!submission.async) {
-      if (const auto turn = queue_->try_lock()) {
-        RECORD_USER_SCOPE(profiler_title(submission.kind));
-        reporting_failure(name_of(submission.kind), body);
-        return blocking_result(submission);
+    if (!async) {
+      if (const auto lock = queue_->try_lock()) {
+        RECORD_USER_SCOPE(call.profiler_title());
+        const IntraOpScope threads(max_threads_);
+        reporting_failure(call.name, body);
+        return blocking_result(call);
       }
     }
-    return enqueue(submission, communicator, std::forward<Body>(body));
+    return enqueue(call, async, communicator, std::forward<Body>(body));
   }
 
   // Takes the place of a collective whose arguments this rank refused, without waiting. If every
   // rank refused, the group goes on; if not, the others raise, and none pairs with the wrong call.
   void skip_collective(const std::shared_ptr<Communicator>& communicator, Timeout timeout);
 
-  // Lets queued work finish, and frees everything.
+  // Lets pending work finish, and frees everything.
   void close();
   void abort();
 
-  bool forked() const { return fork_generation() != generation_; }
+  bool forked() const { return process_identity() != process_; }
 
-  // For the interpreter's exit, after which no thread may complete a future or free a tensor.
-  // `failed` says that an exception ends it.
+  // Lets the pending work of all groups finish. It is for the interpreter's exit, after which no
+  // thread may complete a future or free a tensor. `failed` says that an exception ends it.
   static void drain_all(bool failed);
 
  private:
-  static const char* profiler_title(Kind kind);
-  static WorkPointer blocking_result(const Submission& submission);
-  WorkPointer enqueue(const Submission& submission,
+  WorkPointer blocking_result(const CallInfo& call) const;
+  WorkPointer enqueue(const CallInfo& call, bool async,
                       const std::shared_ptr<Communicator>& communicator,
                       std::function<void()> body);
   void close(Clock::duration limit);
 
-  const int generation_ = fork_generation();
+  const void* const process_ = process_identity();
+  const bool recorded_;
+  const int max_threads_;
   mutable std::mutex mutex_;
   std::shared_ptr<Communicator> communicator_;
-  const std::shared_ptr<JobQueue> queue_;
+  const std::shared_ptr<JobQueue> queue_ = std::make_shared<JobQueue>();
 };
 
 }  // namespace torch_ext::comm

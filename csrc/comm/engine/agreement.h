@@ -6,8 +6,6 @@
 
 namespace torch_ext::comm {
 
-constexpr int kAgreementTag = kTransferTags;
-
 void post_header(Peers& peers, const Call& call, const Header& header);
 
 // Waits for all ranks' headers. Returns the same summary on every rank. Afterwards, the headers of

@@ -5,42 +5,30 @@
 namespace torch_ext::comm {
 namespace {
 
-constexpr int kExchangeTag = kAgreementTag + 1;
-static_assert(kExchangeTag < kTagsInUse);
+using Buffers = std::vector<std::unique_ptr<char[]>>;
 
-// Private contiguous copies of blocks.
-class Copies {
- public:
-  Block reserve(const Block& block, int element_bytes) {
-    memory_.push_back(std::make_unique_for_overwrite<char[]>(block.count * element_bytes));
-    return {memory_.back().get(), block.count, nullptr, 0};
+// Points the inputs at private copies, if an output would overwrite them.
+Buffers copy_overlapped_inputs(Request& request) {
+  Buffers buffers;
+  if (!request.overlapping) return buffers;
+  for (Block& input : request.inputs) {
+    buffers.push_back(std::make_unique_for_overwrite<char[]>(input.count * request.element_bytes));
+    input.read(0, input.count, request.element_bytes, buffers.back().get());
+    input = {buffers.back().get(), input.count, nullptr, 0};
   }
-
-  Block copy(const Block& block, int element_bytes) {
-    const Block result = reserve(block, element_bytes);
-    block.read(0, block.count, element_bytes, result.data);
-    return result;
-  }
-
- private:
-  std::vector<std::unique_ptr<char[]>> memory_;
-};
-
-ScheduleTable checked(ScheduleTable schedules, const Members& members) {
-  schedules.check_bounds(members);
-  return schedules;
+  return buffers;
 }
 
 }  // namespace
 
 Communicator::Communicator(Config config)
-    : schedules_(checked(std::move(config.schedules), config.members)),
+    : schedules_(std::move(config.schedules)),
       names_(config.names),
-      peers_(config.members, std::move(config.memory), std::move(config.network),
-             std::move(config.ring), config.interrupted),
-      heap_(std::make_shared<SharedHeap>(config.heap_file, config.members.local_size(),
-                                         config.members.local_rank())),
-      executor_(peers_, *heap_, config.kernel) {}
+      peers_(config.members, std::move(config.memory), std::move(config.network), config.ring,
+             config.interrupted),
+      heap_(std::move(config.heap)),
+      executor_(peers_, *heap_, config.kernel),
+      point_to_point_(peers_, names_) {}
 
 Communicator::~Communicator() { heap_->close(); }
 
@@ -49,7 +37,7 @@ Communicator::~Communicator() { heap_->close(); }
 template <typename Early, typename Body>
 Summary Communicator::collective(const Header& header, Timeout timeout, Early&& early,
                                  Body&& body) {
-  const Call call{collectives_finished() + 1, timeout};
+  const Call call{peers_.control().finished.load() + 1, timeout};
   try {
     peers_.check(call);
     post_header(peers_, call, header);
@@ -65,12 +53,16 @@ Summary Communicator::collective(const Header& header, Timeout timeout, Early&& 
   } catch (const Failure&) {
     throw;
   } catch (const std::exception& error) {
-    const Members& members = peers_.members();
-    peers_.fail(members.name(members.rank()) + " failed: " + error.what());
+    peers_.fail(peers_.own_name() + " failed: " + error.what());
   }
 }
 
 void Communicator::run(std::span<Request> requests, Timeout timeout) {
+  requests[0].header.kind == Kind::AllToAll ? all_to_all(requests[0], timeout)
+                                            : run_parts(requests, timeout);
+}
+
+void Communicator::run_parts(std::span<Request> requests, Timeout timeout) {
   uint64_t all_parts = 0;
   for (Request& request : requests) {
     request.header.parts = requests.size();
@@ -84,15 +76,13 @@ void Communicator::run(std::span<Request> requests, Timeout timeout) {
     const bool moves_data = agreed && request.header.count > 0;
     const auto begin = [&](const Call& call, bool shared) {
       const int64_t bytes = request.header.count * request.element_bytes;
-      executor_.begin(call, schedules_.choose(request.collective, shared, bytes), request);
+      executor_.begin(call, schedules_->choose(request.collective, shared, bytes), request);
     };
     // With a shared input here, the schedule depends on what the other ranks have.
     const bool known = request.header.heap_offset == kNotShared;
-    Copies copies;
+    Buffers copies;
     const auto early = [&](const Call& call) {
-      if (moves_data && request.overlapping) {
-        for (Block& input : request.inputs) input = copies.copy(input, request.element_bytes);
-      }
+      if (moves_data) copies = copy_overlapped_inputs(request);
       if (moves_data && known) begin(call, false);
     };
     const auto execute = [&](const Call& call, const Summary& summary) {
@@ -105,24 +95,28 @@ void Communicator::run(std::span<Request> requests, Timeout timeout) {
   if (!agreed) peers_.fail("ranks disagree on the tensors that they coalesce");
 }
 
-void Communicator::run(const Header& header, Timeout timeout,
-                       const std::function<void(const Call&)>& move_data) {
-  collective(
-      header, timeout, [](const Call&) {},
-      [&](const Call& call, const Summary&) {
-        if (move_data) move_data(call);
-      });
+void Communicator::run(const Header& header, Timeout timeout) {
+  collective(header, timeout, [](const Call&) {}, [](const Call&, const Summary&) {});
 }
 
-void Communicator::exchange(const Request& request, bool check_sizes, Timeout timeout) {
-  if (check_sizes) {
-    run(request.header, timeout);
-    compare_sizes(request, timeout);
-  }
-  run(request.header, timeout, [&](const Call& call) { move_blocks(call, request); });
+void Communicator::all_to_all(Request& request, Timeout timeout) {
+  // On one host the headers tell whether the sizes match.
+  const bool one_host = peers_.members().hosts().size() == 1;
+  if (!one_host) compare_sizes(request, timeout);
+  bool sizes_match = true;
+  Buffers copies;
+  const auto early = [&](const Call&) { copies = copy_overlapped_inputs(request); };
+  collective(request.header, timeout, early, [&](const Call& call, const Summary& summary) {
+    sizes_match = !one_host || summary.split_sum == 0;
+    request.longest_block = summary.max_count;
+    if (!sizes_match || request.longest_block == 0) return;
+    executor_.begin(call, schedules_->choose(Collective::AllToAll, false, 0), request);
+    executor_.finish();
+  });
+  if (!sizes_match) compare_sizes(request, timeout);
 }
 
-// Gloo would abort the process on a message that is too long, and ignore one that is too short.
+// Gathers every rank's sizes, and fails if a rank sends another size than its peer expects.
 void Communicator::compare_sizes(const Request& request, Timeout timeout) {
   const Members& members = peers_.members();
   const int size = members.size();
@@ -132,6 +126,7 @@ void Communicator::compare_sizes(const Request& request, Timeout timeout) {
   std::vector<Counts> table(int64_t{size} * size);
   Request gather;
   gather.header.kind = request.header.kind;
+  gather.header.dtype = request.header.dtype;
   gather.collective = Collective::AllGather;
   gather.element_bytes = sizeof(Counts);
   gather.inputs.resize(size);
@@ -141,7 +136,7 @@ void Communicator::compare_sizes(const Request& request, Timeout timeout) {
   }
   gather.inputs[members.rank()] = gather.outputs[members.rank()];
   gather.describe_blocks();
-  run({&gather, 1}, timeout);
+  run_parts({&gather, 1}, timeout);
 
   for (int from = 0; from < size; ++from) {
     for (int to = 0; to < size; ++to) {
@@ -152,33 +147,6 @@ void Communicator::compare_sizes(const Request& request, Timeout timeout) {
                   std::to_string(sent) + " elements to " + members.name(to) + ", which expects " +
                   std::to_string(expected));
     }
-  }
-}
-
-void Communicator::move_blocks(const Call& call, const Request& request) {
-  const int size = peers_.members().size(), rank = peers_.members().rank();
-  const int bytes = request.element_bytes;
-  Copies copies;
-  std::vector<Block> inputs = request.inputs, outputs = request.outputs;
-  for (int peer = 0; peer < size; ++peer) {
-    if (inputs[peer].layout || request.overlapping) inputs[peer] = copies.copy(inputs[peer], bytes);
-    if (outputs[peer].layout) outputs[peer] = copies.reserve(outputs[peer], bytes);
-  }
-  std::vector<Message> messages;
-  for (int distance = 1; distance < size; ++distance) {
-    const int from = (rank + size - distance) % size, to = (rank + distance) % size;
-    if (const Block& block = outputs[from]; block.count > 0) {
-      messages.push_back(peers_.receive(call, from, kExchangeTag, block.data, block.count * bytes));
-    }
-    if (const Block& block = inputs[to]; block.count > 0) {
-      messages.push_back(peers_.send(call, to, kExchangeTag, block.data, block.count * bytes));
-    }
-  }
-  outputs[rank].write(0, outputs[rank].count, bytes, inputs[rank].data);
-  for (const Message& message : messages) peers_.await(call, message);
-  for (int peer = 0; peer < size; ++peer) {
-    const Block& output = request.outputs[peer];
-    if (output.layout) output.write(0, output.count, bytes, outputs[peer].data);
   }
 }
 

@@ -2,27 +2,25 @@
 // returns with the right result.
 #pragma once
 
-#include <functional>
 #include <span>
 
 #include "comm/engine/executor.h"
+#include "comm/engine/point_to_point.h"
 
 namespace torch_ext::comm {
-
-// Tags from here on are free for other messages on the group's network.
-constexpr int kTagsInUse = kTransferTags + 2;
 
 class Communicator {
  public:
   struct Config {
     Members members;
-    ScheduleTable schedules;
-    std::shared_ptr<const HostMemory> memory;  // Sized by schedules.staging_bytes().
-    int heap_file;                             // It stays the caller's to close.
-    std::unique_ptr<Network> network, ring;
-    cpu::BatchKernel* kernel;
-    CodeNames names;
-    InterruptCheck interrupted;
+    std::shared_ptr<const ScheduleTable> schedules;
+    std::shared_ptr<const HostMemory> memory;  // Sized by schedules->staging_bytes().
+    std::shared_ptr<SharedHeap> heap;
+    std::unique_ptr<Network> network;  // Null on one host.
+    std::vector<RingLink> ring;        // Empty there, and on ranks that lead no host.
+    cpu::BatchKernel* kernel = nullptr;
+    CodeNames names{};
+    InterruptCheck interrupted = nullptr;
   };
 
   // No rank may call a collective until all have been constructed.
@@ -32,30 +30,26 @@ class Communicator {
   // Runs coalesced collectives, one or more. No output is written unless the ranks agree on all.
   void run(std::span<Request> requests, Timeout timeout);
 
-  // A collective whose data, if it has any, `move_data` moves after the ranks have agreed.
-  void run(const Header& header, Timeout timeout,
-           const std::function<void(const Call&)>& move_data = nullptr);
-
-  // Sends request.inputs[r] to each rank r, and receives request.outputs[r] from it. This serves
-  // gather, scatter and all-to-all, which gain nothing from a schedule. `check_sizes` is for when
-  // the header cannot vouch for the blocks' lengths, because each pair of ranks has its own.
-  void exchange(const Request& request, bool check_sizes, Timeout timeout);
+  // A collective without data, such as a barrier.
+  void run(const Header& header, Timeout timeout);
 
   Peers& peers() { return peers_; }
   SharedHeap& heap() { return *heap_; }
-  uint64_t collectives_finished() const { return peers_.control().finished.load(); }
+  PointToPoint& point_to_point() { return point_to_point_; }
 
  private:
   template <typename Early, typename Body>
   Summary collective(const Header& header, Timeout timeout, Early&& early, Body&& body);
+  void run_parts(std::span<Request> requests, Timeout timeout);
+  void all_to_all(Request& request, Timeout timeout);
   void compare_sizes(const Request& request, Timeout timeout);
-  void move_blocks(const Call& call, const Request& request);
 
-  const ScheduleTable schedules_;
+  const std::shared_ptr<const ScheduleTable> schedules_;
   const CodeNames names_;
   Peers peers_;
   const std::shared_ptr<SharedHeap> heap_;
   Executor executor_;
+  PointToPoint point_to_point_;
 };
 
 }  // namespace torch_ext::comm

@@ -46,6 +46,7 @@ void Executor::begin(const Call& call, const Schedule& schedule, const Request& 
   // Peers may still be reading the previous collective's staging, but not that of the one before.
   const bool is_short = rounds_ == 1 && copy_bytes_ <= kShortStagingBytes;
   staging_offset_ = (is_short ? call.sequence % 2 : 2) * kShortStagingBytes;
+  commit_staging(staging_offset_ + (is_short ? 1 : schedule.depth) * copy_bytes_);
   stream_to_peers_ = false;
   steps_begun_ = 0;
   if (!is_short || schedule.shared) return;
@@ -79,16 +80,20 @@ void Executor::finish() {
   if (schedule.shared) release_shared_tensors();
 }
 
+// A group that moves little never takes the memory for more.
+void Executor::commit_staging(int64_t bytes) {
+  if (bytes <= committed_bytes_) return;
+  committed_bytes_ = round_up(bytes, 4 << 10);
+  peers_.memory().commit_staging(peers_.members().local_rank(), committed_bytes_);
+}
+
 void Executor::lay_out() {
   const Request& request = *request_;
   const DType element = request.reduction.element;
   reals_per_element_ = request.element_bytes / size_of(element);
   partial_bytes_ = reals_per_element_ * reduce::accumulator_size_of(element);
 
-  longest_block_ = 0;
-  for (int block = 0; block < peers_.members().size(); ++block) {
-    longest_block_ = std::max(longest_block_, request.count_of(block));
-  }
+  longest_block_ = request.longest_block;
   chunk_length_ = schedule_->chunk_length(longest_block_, request.element_bytes, partial_bytes_);
   rounds_ = (longest_block_ + chunk_length_ - 1) / chunk_length_;
   stage_bytes_ = round_up(schedule_->stage_slots * chunk_length_ * request.element_bytes, 64);
@@ -96,8 +101,9 @@ void Executor::lay_out() {
       stage_bytes_ + round_up(schedule_->partial_slots * chunk_length_ * partial_bytes_, 64);
 
   // All-reduce has just read what it overwrites, so those lines are in cache anyway.
+  const int blocks = request.collective == Collective::AllToAll ? peers_.members().size() : 1;
   const int64_t touched =
-      request.header.count * request.element_bytes * peers_.members().local_size();
+      blocks * request.header.count * request.element_bytes * peers_.members().local_size();
   stream_output_ = request.collective != Collective::AllReduce && touched >= kStreamFromBytes;
 }
 
@@ -284,7 +290,12 @@ void Executor::finish_transfers(int tag, int64_t round) {
 Executor::Chunk Executor::chunk_of(const Step& step, int position, int64_t round) const {
   const int block = step.blocks[position];
   const int64_t start = round * chunk_length_;
-  const int64_t length = std::clamp<int64_t>(request_->count_of(block) - start, 0, chunk_length_);
+  // Only in an all-to-all does a block's length differ between the input and the output.
+  const bool arriving = request_->collective == Collective::AllToAll &&
+                        (step.action == Action::Receive ||
+                         (step.action == Action::Copy && step.target.buffer == Buffer::Output));
+  const int64_t count = arriving ? request_->outputs[block].count : request_->count_of(block);
+  const int64_t length = std::clamp<int64_t>(count - start, 0, chunk_length_);
   return {block, position, round, start, length};
 }
 

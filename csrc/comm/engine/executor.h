@@ -15,7 +15,9 @@ namespace torch_ext::comm {
 class Executor {
  public:
   Executor(Peers& peers, SharedHeap& heap, cpu::BatchKernel* kernel)
-      : peers_(peers), heap_(heap), rank_(peers.members().rank()), batch_(kernel) {}
+      : peers_(peers), heap_(heap), rank_(peers.members().rank()), batch_(kernel) {
+    commit_staging(2 * kShortStagingBytes);
+  }
 
   // May be called before the ranks have compared headers. For a small collective it runs the first
   // steps, those that only stage the input and signal, so that the data travels with the header.
@@ -39,6 +41,7 @@ class Executor {
     Message message;
   };
 
+  void commit_staging(int64_t bytes);
   void lay_out();
   void find_shared_tensors();
   void release_shared_tensors();
@@ -64,6 +67,7 @@ class Executor {
 
   // Signals count rounds over the group's whole life, so they never need resetting.
   uint64_t rounds_before_ = 0;
+  int64_t committed_bytes_ = 0;
 
   // By collective, by whether its tensors are shared, and by size.
   StoreTuner tuners_[kCollectiveCount][2][4];

@@ -2,31 +2,14 @@
 
 #include <utility>
 
+#include "comm/engine/thread_pool.h"
+
 namespace torch_ext::comm {
-namespace {
-
-// The queue whose job this thread is completing.
-thread_local const JobQueue* completing = nullptr;
-
-}  // namespace
-
-std::shared_ptr<JobQueue> JobQueue::start() {
-  auto queue = std::make_shared<JobQueue>();
-  queue->worker_ = std::thread([queue] {
-    std::unique_lock lock(queue->mutex_);
-    while (!queue->stopping_ || !queue->jobs_.empty()) {
-      if (!queue->run_next(lock)) queue->work_available_.wait(lock);
-    }
-  });
-  return queue;
-}
 
 JobQueue::RunLock::~RunLock() {
   if (queue_ == nullptr) return;
   const std::lock_guard lock(queue_->mutex_);
-  queue_->runner_ = {};
-  if (!queue_->jobs_.empty()) queue_->work_available_.notify_one();
-  queue_->progress_.notify_all();
+  queue_->release();
 }
 
 JobQueue::RunLock JobQueue::try_lock() {
@@ -38,69 +21,70 @@ JobQueue::RunLock JobQueue::try_lock() {
 
 void JobQueue::push(Job job) {
   std::unique_lock lock(mutex_);
-  jobs_.push_back(std::move(job));
-  ++incomplete_;
-  // A future's callback may wait on the future of a collective that it starts, as DDP's PowerSGD
-  // hook does. It may be occupying the only thread that would run that collective.
-  if (completing == this || stopping_) {
-    while (!jobs_.empty()) {
-      if (!run_next(lock)) progress_.wait(lock);
-    }
-    return;
+  if (in_own_callback()) {
+    lock.unlock();
+    return run(std::move(job));
   }
-  lock.unlock();
-  work_available_.notify_one();
+  jobs_.push_back(std::move(job));
+  if (runner_ == std::thread::id()) start_worker();
 }
 
 bool JobQueue::wait(const std::function<bool()>& done, std::chrono::nanoseconds limit, bool help) {
   const auto deadline = std::chrono::steady_clock::now() + limit;
   std::unique_lock lock(mutex_);
   while (!done()) {
-    if ((help || completing == this) && run_next(lock)) continue;
+    // While a callback waits, no other thread can run a job.
+    if ((help || in_own_callback()) && run_next(lock)) continue;
     if (progress_.wait_until(lock, deadline) == std::cv_status::timeout) return done();
   }
   return true;
 }
 
 bool JobQueue::drain(std::chrono::nanoseconds limit) {
-  return wait([&] { return idle() && (incomplete_ == 0 || completing == this); }, limit, false);
+  return wait([&] { return idle() || (jobs_.empty() && in_own_callback()); }, limit, false);
 }
 
 bool JobQueue::held_by_this_thread() {
   const std::lock_guard lock(mutex_);
-  return runner_ == std::this_thread::get_id();
-}
-
-void JobQueue::stop() {
-  std::unique_lock lock(mutex_);
-  if (std::exchange(stopping_, true)) return;
-  const auto self = std::this_thread::get_id();
-  const bool would_wait_for_itself = worker_.get_id() == self || runner_ == self;
-  lock.unlock();
-  work_available_.notify_one();
-  would_wait_for_itself ? worker_.detach() : worker_.join();
+  return runner_ == std::this_thread::get_id() && !in_callback_;
 }
 
 bool JobQueue::run_next(std::unique_lock<std::mutex>& lock) {
-  if (jobs_.empty() || runner_ != std::thread::id()) return false;
-  {
-    Job job = std::move(jobs_.front());
-    jobs_.pop_front();
-    runner_ = std::this_thread::get_id();
-    lock.unlock();
-    {
-      const RunLock turn(this);
-      std::exchange(job.run, nullptr)();
-    }
-    const JobQueue* outer = std::exchange(completing, this);
-    job.complete();
-    completing = outer;
-  }
+  const bool nested = in_own_callback();
+  if (jobs_.empty() || (runner_ != std::thread::id() && !nested)) return false;
+  Job job = std::move(jobs_.front());
+  jobs_.pop_front();
+  runner_ = std::this_thread::get_id();
+  lock.unlock();
+  run(std::move(job));
   lock.lock();
-  --incomplete_;
-  progress_.notify_all();
-  if (stopping_) work_available_.notify_one();
+  if (!nested) release();
   return true;
+}
+
+// The job's captures are freed here too, before the queue can be seen idle.
+void JobQueue::run(Job job) {
+  const bool nested = std::exchange(in_callback_, false);
+  std::exchange(job.run, nullptr)();
+  in_callback_ = true;
+  std::exchange(job.complete, nullptr)();
+  in_callback_ = nested;
+}
+
+void JobQueue::release() {
+  runner_ = {};
+  if (!jobs_.empty()) start_worker();
+  progress_.notify_all();
+}
+
+void JobQueue::start_worker() {
+  if (worker_started_) return;
+  run_in_background([queue = shared_from_this()] {
+    std::unique_lock lock(queue->mutex_);
+    while (queue->run_next(lock)) continue;
+    queue->worker_started_ = false;
+  });
+  worker_started_ = true;
 }
 
 }  // namespace torch_ext::comm

@@ -1,6 +1,11 @@
-// Runs a group's collectives one at a time, in the order of the calls. A thread of its own runs the
-// asynchronous ones, but a caller that would only be waiting runs them itself, which saves two
-// thread switches.
+// Runs a group's collectives one at a time, in the same order on every rank. A background thread
+// runs the asynchronous ones, but a caller that would only be waiting runs them itself, which saves
+// two thread switches.
+//
+// The order is that of the calls, with one exception. A future's callback runs on the caller's
+// thread if the future is already complete, and otherwise later, when the caller may have queued
+// more. So that timing makes no difference, a job keeps the queue to itself while its callbacks
+// run, and the collectives that they start run at once, ahead of all that are queued.
 #pragma once
 
 #include <chrono>
@@ -13,14 +18,15 @@
 
 namespace torch_ext::comm {
 
-class JobQueue {
+class JobQueue : public std::enable_shared_from_this<JobQueue> {
  public:
+  // Neither throws.
   struct Job {
-    std::function<void()> run;       // With the turn held. It does not throw.
-    std::function<void()> complete;  // Afterwards, without the turn: it may start more jobs.
+    std::function<void()> run;
+    std::function<void()> complete;  // Runs the callbacks, which may push more jobs.
   };
 
-  // The right to run a job.
+  // The right to run a collective.
   class RunLock {
    public:
     explicit RunLock(JobQueue* queue) : queue_(queue) {}
@@ -32,8 +38,6 @@ class JobQueue {
     JobQueue* queue_;
   };
 
-  static std::shared_ptr<JobQueue> start();
-
   // Succeeds if nothing is queued or running.
   RunLock try_lock();
 
@@ -43,26 +47,27 @@ class JobQueue {
   // the caller runs jobs in the meantime.
   bool wait(const std::function<bool()>& done, std::chrono::nanoseconds limit, bool help);
 
-  // Waits, at most `limit`, until every job has run and completed, and returns whether they have.
+  // Waits, at most `limit`, until no job is left, and returns whether none is.
   bool drain(std::chrono::nanoseconds limit);
 
-  // Whether this thread holds the turn, as it does in a signal handler that interrupts a wait.
+  // Whether this thread is in the middle of a collective, as it is in a signal handler that
+  // interrupts a wait.
   bool held_by_this_thread();
-
-  // Ends the thread once the queue is empty.
-  void stop();
 
  private:
   bool idle() const { return jobs_.empty() && runner_ == std::thread::id(); }
+  bool in_own_callback() const { return runner_ == std::this_thread::get_id() && in_callback_; }
   bool run_next(std::unique_lock<std::mutex>& lock);
+  void run(Job job);
+  void release();
+  void start_worker();
 
   std::mutex mutex_;
-  std::condition_variable work_available_, progress_;
+  std::condition_variable progress_;
   std::deque<Job> jobs_;
   std::thread::id runner_;
-  int incomplete_ = 0;
-  bool stopping_ = false;
-  std::thread worker_;
+  bool in_callback_ = false;  // Only the runner uses it.
+  bool worker_started_ = false;
 };
 
 }  // namespace torch_ext::comm

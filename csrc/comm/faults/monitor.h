@@ -1,109 +1,110 @@
-// Finds out which collectives can no longer succeed, and why.
+// Finds out which of a group's collectives can no longer succeed, and why.
 //
 // A rank that stops, in whatever way, fails the collectives that it has not finished, and only
-// those: one that exits after its last collective leaves slower ranks to finish it. That knowledge
-// travels as a Notice. Within a host it goes from control to control, and between hosts both ways
-// round a ring of their leaders, so that it also gets past a dead one. The ring has connections of
-// its own, because writing to a rank that has exited makes its kernel drop what it has yet to
-// deliver.
+// those: if it exits after its last collective, slower ranks still finish that one. Within a host,
+// ranks read such news from each other's control blocks. Between hosts it goes both ways round a
+// ring of the hosts' leaders, so that it also gets past a dead one.
+//
+// The ring has TCP connections of its own. The network's would not do: a child process inherits
+// them and so hides its parent's death, and writing to a rank that has exited makes its kernel drop
+// the data that it has yet to deliver.
 #pragma once
 
-#include <chrono>
-#include <condition_variable>
 #include <list>
-#include <mutex>
 #include <string>
-#include <thread>
-#include <vector>
 
+#include "comm/faults/watchdog.h"
 #include "comm/shm/host_memory.h"
 #include "comm/transport/network.h"
+#include "comm/transport/socket.h"
 
 namespace torch_ext::comm {
 
-using Clock = std::chrono::steady_clock;
+// A leader's connection to the leader of the host before or after its own.
+struct RingLink {
+  int rank, socket;  // The socket stays the caller's to close.
+};
 
-// How often the monitor looks around, and how often a waiting rank consults it.
-constexpr std::chrono::milliseconds kPollInterval{50};
-
-class Monitor {
+class Monitor : private Watchdog::Client {
  public:
-  // `ring` connects the hosts' leaders, numbered by host. It is null on other ranks, and on one
-  // host.
-  Monitor(const Members& members, const HostMemory& memory, std::unique_ptr<Network> ring);
-  ~Monitor();
+  Monitor(const Members& members, const HostMemory& memory, const std::vector<RingLink>& ring);
+  virtual ~Monitor();
 
   bool fails(uint64_t sequence) const { return sequence >= first_failed_.load(); }
-  std::string cause() const;  // Empty while nothing is doomed.
+  std::string cause() const;  // Empty while no failure is known.
 
-  // Records and passes on a cause, unless one is known that fails as much.
+  // Records that collectives fail from number `from` on, and passes it on, unless that is known.
   void record_failure(uint64_t from, const std::string& cause);
 
-  // Learns now what the host's other ranks have posted.
+  // Reads now what the host's other ranks have recorded, without waiting for the next poll.
   void read_notices();
 
   // Tells every rank that a wait in this collective has reached its timeout.
   void report_timeout(uint64_t sequence) { spread(Notice::Kind::Timeout, sequence); }
   bool overdue(uint64_t sequence) const { return sequence <= control_.overdue.load(); }
 
-  // A receive from any source cannot know whom it needs. It outlasts ranks that say sent.
+  // A receive from any source fails when a rank dies, but not when one exits normally.
   void announce_clean_exit();
   void report_death(int rank) { spread(Notice::Kind::DeadRank, rank + 1); }
+  int dead_rank() const { return control_.dead_rank.load() - 1; }  // Negative if none.
 
-  // A rank that has died without a sent, or any other if all have gone. Negative if none.
-  int missed_rank() const;
-
-  // A leader is about to tell other hosts that its own has entered this collective.
+  // A leader is about to tell other hosts that all its ranks have entered this collective.
   void announce(uint64_t sequence) { announced_.store(sequence); }
 
-  // A rank of this host, or an adjacent leader, without a heartbeat for this long. Negative if
-  // none.
+  // A rank of this host, or an adjacent leader, with no heartbeat for this long. Negative if none.
   int silent_rank(Clock::duration silence) const;
 
-  // Transfer::wait, but it returns false within a tick if the transfer is not over.
+  // Transfer::wait, but it returns false within kPollInterval if the transfer is not over.
   bool wait_one_interval(Transfer& transfer);
 
  private:
-  struct Liveness {
+  // What travels round the ring.
+  struct Notice {
+    enum class Kind : uint64_t { Failure, Heartbeat, CleanExit, DeadRank, Timeout };
+    Kind kind;
+    uint64_t value = 0;  // Of DeadRank and Timeout, as in the ControlBlock.
+    FailureNotice failure{};
+  };
+
+  struct Heartbeat {
     int rank;
-    uint64_t heartbeat = 0;
+    uint64_t count = 0;
     Clock::time_point heard = Clock::now();
   };
 
-  // An adjacent leader. Each side answers the other's heartbeat at its next tick, so that messages
-  // to a frozen one do not pile up.
+  // Each side answers the other's heartbeat at its next poll, so that none pile up for a frozen
+  // process.
   struct Link {
-    int host;
-    Liveness liveness;
-    bool heartbeat_due = true, leaving = false, gone = false;
-    std::list<std::unique_ptr<Transfer>> heartbeats{};
-    std::thread listener{};
+    explicit Link(RingLink link) : socket(link.socket), heartbeat{link.rank} {}
+
+    Socket socket;
+    Heartbeat heartbeat;
+    bool heartbeat_due = true, leaving = false, closed = false;
   };
 
-  void watch();
+  void on_attach() override;
+  void on_poll() override;
+  void list_sockets(std::vector<int>& sockets) override;
+  void on_readable() override;
+  void on_detach() override;
+
   void check_liveness(int local_rank);
   void exchange_heartbeats();
+  void handle(Link& link, const Notice& notice);
   void spread(Notice::Kind kind, uint64_t value);
-  void listen(Link& link);
-  void send(const Link& link, const Notice& notice, std::list<std::unique_ptr<Transfer>>& kept);
+  void send_to_ring(const Notice& notice);
 
   const Members& members_;
   const HostMemory& memory_;
   ControlBlock& control_;
-  const std::unique_ptr<Network> ring_;
+  const std::shared_ptr<Watchdog> watchdog_ = Watchdog::get();
   std::atomic<uint64_t> first_failed_{UINT64_MAX}, announced_{0};
 
   mutable std::mutex mutex_;
-  std::condition_variable changed_;
   std::string cause_;
-  std::list<Notice> spread_;
-  std::list<std::unique_ptr<Transfer>> forwarded_;
-  std::vector<Liveness> host_heartbeats_;  // By local_rank.
+  std::vector<Heartbeat> host_heartbeats_;  // By local rank.
   std::list<Link> links_;
-  std::list<Transfer*> awaited_, listening_;
-  bool closing_ = false;
-
-  std::thread watchdog_;
+  Transfer* awaited_ = nullptr;
 };
 
 }  // namespace torch_ext::comm

@@ -19,13 +19,9 @@ constexpr auto kYieldFor = 500us;
 constexpr auto kSlowYield = 1ms;
 constexpr int kBackoffPerSlowYield = 20;
 
-// How long the true cause of a fault may take to arrive from another host.
-constexpr auto kGracePeriod = 6 * kPollInterval;
-
-Clock::time_point deadline_of(const Call& call) {
-  // A longer timeout would overflow the clock.
-  return Clock::now() + std::min<Timeout>(call.timeout, 24h * 365 * 100);
-}
+// A dead rank's connections stay open while a child process has them, so a message from it is
+// given up after this many polls.
+constexpr int kPollsForDeadPeer = 15;
 
 void relax() {
 #if defined(__x86_64__)
@@ -38,13 +34,13 @@ void relax() {
 }  // namespace
 
 Peers::Peers(Members members, std::shared_ptr<const HostMemory> memory,
-             std::unique_ptr<Network> network, std::unique_ptr<Network> ring,
+             std::unique_ptr<Network> network, const std::vector<RingLink>& ring,
              InterruptCheck interrupted)
     : members_(std::move(members)),
       memory_(std::move(memory)),
       network_(std::move(network)),
       interrupted_(interrupted),
-      monitor_(members_, *memory_, std::move(ring)) {}
+      monitor_(members_, *memory_, ring) {}
 
 bool Peers::has_own_core() {
   // The network's threads want one too.
@@ -60,16 +56,18 @@ bool Peers::has_own_core() {
   return sharers == 1;
 }
 
-bool Peers::poll(const Counter& counter, uint64_t value) {
+bool Peers::poll(const Counter& counter, uint64_t value, Clock::duration limit) {
   const auto reached = [&] { return counter.load(std::memory_order_acquire) >= value; };
   const auto start = Clock::now();
   auto now = start;
-  for (const bool spin = has_own_core(); spin && now - start < kSpinFor; now = Clock::now()) {
+  const auto spin_for = has_own_core() ? std::min<Clock::duration>(kSpinFor, limit) : 0us;
+  for (; now - start < spin_for; now = Clock::now()) {
     for (int i = 0; i < 16; ++i, relax()) {
       if (reached()) return true;
     }
   }
-  while (now - start < kYieldFor && now >= yield_again_at_) {
+  while (now - start < std::min<Clock::duration>(kYieldFor, limit) &&
+         now >= yield_again_at_.load()) {
     const auto before = now;
     sched_yield();
     now = Clock::now();
@@ -84,10 +82,10 @@ bool Peers::poll(const Counter& counter, uint64_t value) {
 
 void Peers::await_slowly(const Call& call, int local_rank, const Counter& counter, uint64_t value) {
   if (poll(counter, value)) return;
-  auto deadline = deadline_of(call);
+  auto deadline = Clock::now() + clamp_timeout(call.timeout);
   control().awaited.store(local_rank + 1, std::memory_order_relaxed);
   while (true) {
-    memory_->control(local_rank).sleep(counter, value, kPollInterval);
+    memory_->control(local_rank).doorbell.sleep(counter, value, kPollInterval);
     if (counter.load(std::memory_order_acquire) >= value) break;
     monitor_.read_notices();
     check_while_waiting(call);
@@ -105,10 +103,21 @@ void Peers::await_slowly(const Call& call, int local_rank, const Counter& counte
     }
     const bool on_network = memory_->control(late).awaited.load(std::memory_order_relaxed) < 0;
     if (!on_network || overdue > 3 * kGracePeriod) {
-      time_out(call, members_.name(members_.host_ranks()[late]));
+      fail(describe_timeout(call.timeout, name_late_ranks(call, late)));
     }
   }
   control().awaited.store(0, std::memory_order_relaxed);
+}
+
+// Names `late`, a local rank, and the host's other ranks that have not entered the collective.
+std::string Peers::name_late_ranks(const Call& call, int late) const {
+  std::string names = members_.name(members_.host_ranks()[late]);
+  for (int other = 0; other < members_.local_size(); ++other) {
+    const Counter& entered = memory_->control(other).headers[call.sequence % 2].sequence;
+    if (other == late || entered.load() >= call.sequence) continue;
+    names += ", " + members_.name(members_.host_ranks()[other]);
+  }
+  return names;
 }
 
 Message Peers::send(const Call& call, int peer, int tag, const void* data, size_t bytes) {
@@ -128,26 +137,19 @@ Message Peers::receive(const Call& call, int peer, int tag, void* data, size_t b
 }
 
 void Peers::await(const Call& call, const Message& message, Suspects suspects) {
-  auto deadline = deadline_of(call);
-  auto missed_since = Clock::time_point::max();
-  const bool collective = call.sequence != 0;
-  if (collective) control().awaited.store(-1, std::memory_order_relaxed);
+  auto deadline = Clock::now() + clamp_timeout(call.timeout);
+  control().awaited.store(-1, std::memory_order_relaxed);
   try {
-    while (!monitor_.wait_one_interval(*message.transfer)) {
+    for (int polls_since_death = 0; !monitor_.wait_one_interval(*message.transfer);) {
       check_while_waiting(call);
-      if (const int missed = collective || message.peer >= 0 ? -1 : monitor_.missed_rank();
-          missed >= 0) {
-        // Its last message may still be on the way.
-        missed_since = std::min(missed_since, Clock::now());
-        if (Clock::now() - missed_since > kGracePeriod)
-          fail(members_.name(missed) + " has died or exited");
+      if (monitor_.dead_rank() == message.peer && ++polls_since_death > kPollsForDeadPeer) {
+        fail(describe_lost_connection(message.peer));
       }
       const auto overdue = time_past(call, deadline);
       if (overdue < 0s) continue;
-      if (collective) fail_if_a_rank_is_frozen(call);
+      fail_if_a_rank_is_frozen(call);
       // The peer may itself be waiting, and then a rank nearer to the cause is about to name it.
-      if (collective && overdue < (suspects == Suspects::Anyone ? 2 : 1) * kGracePeriod) continue;
-      if (message.peer < 0) time_out(call, "the other ranks");
+      if (overdue < (suspects == Suspects::Anyone ? 2 : 1) * kGracePeriod) continue;
       std::string awaited = members_.name(message.peer);
       for (const std::vector<int>& host : members_.hosts()) {
         if (suspects != Suspects::Peer && host[0] == message.peer && host.size() > 1) {
@@ -156,55 +158,61 @@ void Peers::await(const Call& call, const Message& message, Suspects suspects) {
         }
       }
       if (suspects == Suspects::Anyone) awaited += ", or a rank that it waits for";
-      time_out(call, awaited);
+      fail(describe_timeout(call.timeout, awaited));
     }
-  } catch (const ConnectionLost& error) {
-    // With no peer to name, the network's own words are the only clue.
-    fail_on_lost_connection(call, message.peer, message.peer < 0 ? error.what() : "");
+  } catch (const ConnectionLost&) {
+    fail_on_lost_connection(call, message.peer);
   }
-  if (collective) control().awaited.store(0, std::memory_order_relaxed);
+  control().awaited.store(0, std::memory_order_relaxed);
 }
 
-// The first timeout in a collective is every rank's. Otherwise the rank that waits for the absent
-// one, and alone can name it, would stay silent if it had itself come late.
+// How far the deadline lies in the past. The first rank to time out in a collective brings every
+// rank's deadline forward. Otherwise the rank that waits for the absent one, and alone can name it,
+// would stay silent if it had itself come late.
 Clock::duration Peers::time_past(const Call& call, Clock::time_point& deadline) {
   const auto now = Clock::now();
-  if (call.sequence != 0) {
-    if (now >= deadline) monitor_.report_timeout(call.sequence);
-    if (monitor_.overdue(call.sequence)) deadline = std::min(deadline, now + kPollInterval);
-  }
+  if (now >= deadline) monitor_.report_timeout(call.sequence);
+  if (monitor_.overdue(call.sequence)) deadline = std::min(deadline, now + kPollInterval);
   return now - deadline;
 }
 
 void Peers::check_while_waiting(const Call& call) {
   check(call);
-  if (interrupted_()) fail(members_.name(members_.rank()) + " was interrupted");
+  break_if_interrupted();
+  check(call);
+}
+
+void Peers::break_if_interrupted() {
+  if (interrupted_()) break_group(own_name() + " was interrupted");
 }
 
 void Peers::fail_if_a_rank_is_frozen(const Call& call) {
   const int frozen = monitor_.silent_rank(std::max(call.timeout / 2, kGracePeriod));
-  if (frozen >= 0) time_out(call, members_.name(frozen) + ", which does not respond");
+  if (frozen < 0) return;
+  fail(describe_timeout(call.timeout, members_.name(frozen) + ", which does not respond"));
 }
 
-void Peers::time_out(const Call& call, const std::string& awaited) {
-  fail(members_.name(members_.rank()) + " timed out after " + std::to_string(call.timeout.count()) +
-       " ms, waiting for " + awaited);
+std::string Peers::describe_timeout(Timeout timeout, const std::string& awaited) const {
+  return own_name() + " timed out after " + std::to_string(timeout.count()) + " ms, waiting for " +
+         awaited;
 }
 
-void Peers::fail_on_lost_connection(const Call& call, int peer, const std::string& detail) {
+std::string Peers::describe_lost_connection(int peer) const {
+  const std::string name = members_.name(peer), known = monitor_.cause();
+  if (known.starts_with(name + " ")) return known;
+  // Other hosts may know that a leader is gone without knowing that this call needed it.
+  const std::string lost = own_name() + " lost its connection to " + name;
+  return known.empty() ? lost : lost + ", and " + known;
+}
+
+void Peers::fail_on_lost_connection(const Call& call, int peer) {
   // The peer may only have hung up because of a third rank.
-  const uint64_t sequence = call.sequence != 0 ? call.sequence : control().finished.load() + 1;
   const auto deadline = Clock::now() + kGracePeriod;
-  while (!broken_.load() && !monitor_.fails(sequence) && Clock::now() < deadline) {
+  while (!is_broken() && !monitor_.fails(call.sequence) && Clock::now() < deadline) {
     std::this_thread::sleep_for(kPollInterval / 10);
   }
   check(call);
-  const std::string lost = members_.name(members_.rank()) + " lost its connection to " +
-                           (peer < 0 ? "another rank" : members_.name(peer)) +
-                           (detail.empty() ? "" : " (" + detail + ")");
-  // Other hosts may know that a leader is gone without knowing that this collective needed it.
-  const std::string known = monitor_.cause();
-  fail(known.empty() ? lost : lost + ", and " + known);
+  fail(describe_lost_connection(peer));
 }
 
 bool Peers::set_broken(const std::string& cause) {
@@ -218,7 +226,9 @@ bool Peers::set_broken(const std::string& cause) {
 void Peers::break_group(const std::string& cause) {
   if (!set_broken(cause)) return;
   monitor_.record_failure(control().finished.load() + 1, cause);
-  control().ring();
+  control().broken.store(true);
+  control().doorbell.ring();
+  control().packets.signal();
   if (network_) network_->disconnect();
 }
 

@@ -1,82 +1,100 @@
-// Every way in which a rank reaches, and waits for, the others. No wait outlasts its timeout, a
-// fault elsewhere or Ctrl-C: each then breaks the group, and throws Failure.
+// How a collective reaches, and waits for, the other ranks. No wait outlasts its timeout, a fault
+// elsewhere or Ctrl-C: each of those breaks the group, and throws Failure.
 #pragma once
 
-#include <chrono>
-#include <memory>
-#include <string>
+#include <algorithm>
+#include <stdexcept>
 
-#include "comm/faults/errors.h"
 #include "comm/faults/monitor.h"
-#include "comm/shm/host_memory.h"
-#include "comm/transport/network.h"
 
 namespace torch_ext::comm {
 
+// The group is broken, for the reason given, and takes no more work.
+struct Failure : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 using Timeout = std::chrono::milliseconds;
 
-// Called by a waiting thread at every tick.
+// A longer timeout would overflow the clock.
+inline Timeout clamp_timeout(Timeout timeout) {
+  return std::min<Timeout>(timeout, std::chrono::years(100));
+}
+
+// How long the true cause of a fault, or a rank's last message, may take to come from another host.
+constexpr auto kGracePeriod = 6 * kPollInterval;
+
+// Whether the user has pressed Ctrl-C. A waiting thread calls it every kPollInterval.
 using InterruptCheck = bool (*)();
 
-// What a wait belongs to.
+// The collective that a wait belongs to.
 struct Call {
-  uint64_t sequence;  // Zero outside collectives.
+  uint64_t sequence;
   Timeout timeout;
 };
 
 struct Message {
-  int peer;  // Negative for any.
+  int peer;
   std::unique_ptr<Transfer> transfer;
 };
 
 class Peers {
  public:
-  // `network` may be null in a group that sends nothing. `ring` is the Monitor's.
+  // `network` is null in a group on one host.
   Peers(Members members, std::shared_ptr<const HostMemory> memory, std::unique_ptr<Network> network,
-        std::unique_ptr<Network> ring, InterruptCheck interrupted);
+        const std::vector<RingLink>& ring, InterruptCheck interrupted);
 
   const Members& members() const { return members_; }
   const HostMemory& memory() const { return *memory_; }
   ControlBlock& control() const { return memory_->control(members_.local_rank()); }
   Monitor& monitor() { return monitor_; }
   Network& network() { return *network_; }
+  std::string own_name() const { return members_.name(members_.rank()); }
 
   // Waits until a counter in the control block of `local_rank` reaches `value`.
   void await(const Call& call, int local_rank, const Counter& counter, uint64_t value) {
-    if (counter.load(std::memory_order_acquire) < value)
-      await_slowly(call, local_rank, counter, value);
+    if (counter.load(std::memory_order_acquire) >= value) return;
+    await_slowly(call, local_rank, counter, value);
   }
+
+  // Waits without sleeping, briefly. Returns whether the counter has reached `value`.
+  bool poll(const Counter& counter, uint64_t value, Clock::duration limit = kPollInterval);
 
   Message send(const Call& call, int peer, int tag, const void* data, size_t bytes);
   Message receive(const Call& call, int peer, int tag, void* data, size_t bytes);
 
-  // Who may be the late one if a message is: its peer, any rank of the peer's host, or also a rank
-  // of another host, for which the peer waits.
+  // Whom a timeout may be blamed on: the message's peer; any rank of the peer's host; or also a
+  // rank of another host, for which the peer may be waiting.
   enum class Suspects { Peer, Host, Anyone };
   void await(const Call& call, const Message& message, Suspects suspects = Suspects::Peer);
 
-  // Throws if the group is broken, or the call is doomed.
+  // Throws if the group is broken, or the collective is known to fail.
   void check(const Call& call) {
-    if (broken_.load() || monitor_.fails(call.sequence)) fail(monitor_.cause());
+    if (is_broken() || monitor_.fails(call.sequence)) fail(monitor_.cause());
   }
+
+  bool is_broken() const { return broken_.load(); }
+  const std::string& cause() const { return cause_; }  // Only once it is broken.
 
   // From any thread: tells the other ranks, and refuses all further work. The first cause stays.
   void break_group(const std::string& cause);
+  void break_if_interrupted();
   [[noreturn]] void fail(const std::string& cause);
-  [[noreturn]] void fail_on_lost_connection(const Call& call, int peer,
-                                            const std::string& detail = "");
 
   // Refuses all further work, but lets the other ranks finish theirs.
   void close();
 
+  std::string describe_timeout(Timeout timeout, const std::string& awaited) const;
+  std::string describe_lost_connection(int peer) const;
+
  private:
   void await_slowly(const Call& call, int local_rank, const Counter& counter, uint64_t value);
   bool has_own_core();
-  bool poll(const Counter& counter, uint64_t value);
   Clock::duration time_past(const Call& call, Clock::time_point& deadline);
   void check_while_waiting(const Call& call);
   void fail_if_a_rank_is_frozen(const Call& call);
-  [[noreturn]] void time_out(const Call& call, const std::string& awaited);
+  std::string name_late_ranks(const Call& call, int local_rank) const;
+  [[noreturn]] void fail_on_lost_connection(const Call& call, int peer);
   bool set_broken(const std::string& cause);
 
   const Members members_;
@@ -84,7 +102,7 @@ class Peers {
   const std::unique_ptr<Network> network_;
   const InterruptCheck interrupted_;
   Monitor monitor_;
-  Clock::time_point yield_again_at_{};
+  std::atomic<Clock::time_point> yield_again_at_{};
 
   std::mutex mutex_;
   std::string cause_;

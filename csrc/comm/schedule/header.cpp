@@ -8,7 +8,8 @@ namespace torch_ext::comm {
 namespace {
 
 auto own_fields(const Header& h) {
-  return std::tuple(h.kind, h.op, h.dtype, h.root, h.parts, h.count, h.split,
+  const bool sized = h.kind != Kind::AllToAll;
+  return std::tuple(h.kind, h.op, h.dtype, h.root, h.parts, sized * h.count, sized * h.split,
                     std::bit_cast<uint64_t>(h.factor));
 }
 
@@ -54,6 +55,8 @@ void Summary::merge(const Summary& other) {
     if (all_match() || candidate.rank < mismatch.rank) mismatch = candidate;
   }
   all_shared &= other.all_shared;
+  max_count = std::max(max_count, other.max_count);
+  split_sum += other.split_sum;
 }
 
 bool Summary::mismatch_is_in_later_part() const {

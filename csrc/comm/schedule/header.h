@@ -28,6 +28,9 @@ const char* name_of(Kind kind);
 
 constexpr int64_t kNotShared = -1;
 
+// In all_to_all, `count` and `split` differ between ranks, and are not compared. `count` is the
+// rank's longest input block. `split` is the hashes of the sizes that it sends, less those of the
+// sizes that it expects, so that it sums to zero over the ranks if all sizes match.
 struct Header {
   Kind kind = Kind::Barrier;
   uint8_t op = 0;     // A c10d::ReduceOp::RedOpType.
@@ -65,7 +68,10 @@ struct Summary {
 
   Summary() = default;
   Summary(int rank, const Header& header)
-      : lowest{rank, header}, all_shared(header.heap_offset != kNotShared) {}
+      : lowest{rank, header},
+        all_shared(header.heap_offset != kNotShared),
+        max_count(header.count),
+        split_sum(header.split) {}
 
   void merge(const Summary& other);
   bool all_match() const { return mismatch.rank < 0; }
@@ -78,6 +84,8 @@ struct Summary {
   RankHeader lowest;           // The lowest rank.
   RankHeader mismatch;         // The lowest rank whose header differs from that one, if any.
   int64_t all_shared = false;  // Whether every rank's input is in the SharedHeap.
+  int64_t max_count = 0;
+  uint64_t split_sum = 0;  // The exception: a repeated merge counts twice. Valid on one host only.
 };
 
 }  // namespace torch_ext::comm

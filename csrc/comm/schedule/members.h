@@ -19,6 +19,7 @@ class Members {
         local_ranks_.push_back(-1);
       }
     }
+    while (std::ssize(global_ranks_) < size()) global_ranks_.push_back(global_ranks_.size());
     for (size_t local_rank = 0; local_rank < host_ranks().size(); ++local_rank)
       local_ranks_.at(host_ranks()[local_rank]) = local_rank;
   }
@@ -27,6 +28,7 @@ class Members {
   int size() const { return local_ranks_.size(); }
   const std::vector<std::vector<int>>& hosts() const { return hosts_; }
   int host() const { return host_; }
+  const std::vector<int>& global_ranks() const { return global_ranks_; }
 
   // The ranks on this host, this one included, indexed by local rank.
   const std::vector<int>& host_ranks() const { return hosts_[host_]; }
@@ -37,7 +39,7 @@ class Members {
 
   // For error messages, which use the global rank, as the launcher's logs do.
   std::string name(int rank) const {
-    const int global = global_ranks_.empty() ? rank : global_ranks_[rank];
+    const int global = global_ranks_[rank];
     const std::string text = "rank " + std::to_string(global);
     return global == rank ? text : text + " (number " + std::to_string(rank) + " in the group)";
   }

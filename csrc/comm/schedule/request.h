@@ -1,6 +1,7 @@
 // One collective, with its arguments checked and its tensors turned into blocks.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "comm/schedule/block.h"
@@ -14,10 +15,11 @@ struct Request {
   Header header;
   Collective collective = Collective::AllReduce;
   int element_bytes = 1;
-  reduce::Reduction reduction{DType::UInt8, reduce::Operator::Sum};  // Not in all-gather.
+  reduce::Reduction reduction{DType::UInt8, reduce::Operator::Sum};  // If it reduces.
 
   // One per rank in each. Where the schedule has only the rank's own block, the rest are empty.
   std::vector<Block> inputs, outputs;
+  int64_t longest_block = 0;  // On any rank. It decides the number of rounds.
 
   // Whether an output overlaps an input in a way that schedules do not allow for. The inputs are
   // then copied first.
@@ -32,6 +34,16 @@ struct Request {
     for (size_t block = 0; block < inputs.size(); ++block) {
       header.count += count_of(block);
       header.split = mix(header.split, count_of(block));
+      longest_block = std::max(longest_block, count_of(block));
+    }
+  }
+
+  // The same for all_to_all, in which each pair of ranks has a size of its own. See Header.
+  void describe_all_to_all(int rank) {
+    for (size_t peer = 0; peer < inputs.size(); ++peer) {
+      header.count = std::max(header.count, inputs[peer].count);
+      header.split += mix(mix(mix(0, rank), peer), inputs[peer].count) -
+                      mix(mix(mix(0, peer), rank), outputs[peer].count);
     }
   }
 };

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "cpu/subnormals.h"
-
 namespace torch_ext::comm {
 namespace {
 
@@ -26,16 +24,14 @@ void Batch::add(const cpu::ReduceTask& task) {
 
 void Batch::flush() {
   if (!task_ && copies_.empty()) return;
-  const cpu::KeepingSubnormals exact;
+
   kernel_(task_ ? &*task_ : nullptr, copies_.data(), copies_.size());
   task_.reset();
   copies_.clear();
 }
 
 Batch::Range Batch::range_of(cpu::ReduceOperand operand) const {
-  const DType element = task_->reduction->element;
-  const size_t bytes = operand.partial ? reduce::accumulator_size_of(element) : size_of(element);
-  return {operand.data, task_->count * bytes};
+  return {operand.data, task_->count * task_->element_bytes(operand)};
 }
 
 bool Batch::can_join(const cpu::CopyTask& copy) const {

@@ -1,13 +1,13 @@
-// The memory that a host's ranks share. Each rank has a control block, for synchronisation, and a
-// staging area, through which it copies data for the others to read. A rank writes only its own,
-// except where a comment says otherwise. All zeros is the valid initial state.
+// The memory that a host's ranks share. Each rank has a control block, for synchronisation; a
+// staging area, through which it copies a collective's data for the others to read; and a ring
+// buffer to each other rank, for send and receive. A rank writes only its own, except where a
+// comment says otherwise. All zeros is the valid initial state.
 #pragma once
 
 #include <pthread.h>
 
 #include <atomic>
 #include <chrono>
-#include <vector>
 
 #include "comm/schedule/header.h"
 #include "comm/schedule/schedule.h"
@@ -19,14 +19,40 @@ namespace torch_ext::comm {
 using Counter = std::atomic<uint64_t>;
 static_assert(Counter::is_always_lock_free);
 
-// Collectives are numbered from 1. No collective from number `from` on can succeed.
-struct Notice {
+// A futex, on which threads of any rank sleep until a counter grows.
+struct Doorbell {
+  // Call it after storing to the counter. It makes a system call only if a thread sleeps.
+  void ring() {
+    if (sleepers.load() != 0) wake_sleepers();
+  }
+
+  // Returns when the counter has reached `value`, after `limit`, or spuriously.
+  void sleep(const Counter& counter, uint64_t value, std::chrono::nanoseconds limit);
+  void wake_sleepers();
+
+  std::atomic<uint32_t> rings, sleepers;
+};
+
+// Counts events of one kind. Any rank may signal one.
+struct alignas(64) EventCount {
+  void signal() {
+    count.fetch_add(1);
+    doorbell.ring();
+  }
+
+  // Sleeps, for at most `limit`, unless there have been more events than `seen`.
+  void sleep(uint64_t seen, std::chrono::nanoseconds limit) {
+    doorbell.sleep(count, seen + 1, limit);
+  }
+
+  Counter count;
+  Doorbell doorbell;
+};
+
+// Says that no collective from number `from` on can succeed. Collectives are numbered from 1.
+struct FailureNotice {
   uint64_t from;
   char cause[496];
-
-  // The other kinds travel only between leaders, and `from` is their value, if they have one.
-  enum class Kind : uint64_t { Failure, Heartbeat, CleanExit, DeadRank, Timeout };
-  Kind kind = Kind::Failure;
 };
 
 struct ControlBlock {
@@ -44,62 +70,84 @@ struct ControlBlock {
   Slot<Header> headers[2];
   Slot<Summary> summaries[2];  // With several hosts: the leader's summary of all ranks' headers.
 
-  Signal signals[kSignalTags];
+  Signal signals[kSignalTags];       // A schedule's Signal steps.
   alignas(64) Counter done_reading;  // The last collective in which it read peers' tensors.
 
-  alignas(64) std::atomic<uint32_t> doorbell;  // A futex, for those who wait on any counter here.
-  std::atomic<uint32_t> sleepers;
-  std::atomic<int> processor;  // One more than where this rank was last seen running.
+  alignas(64) Doorbell doorbell;  // For all the counters above.
+  std::atomic<int> processor;     // One more than the core on which this rank last ran.
 
-  alignas(64) Counter finished;
-  // One more than the local_rank that this rank sleeps on, or -1 while it waits for the network, or
-  // 0.
+  EventCount packets;  // A packet has arrived for this rank, or there is room to send one.
+  EventCount nudges;   // A peer asks this rank's background thread to move a message along.
+
+  alignas(64) Counter finished;  // The last collective that this rank has finished.
+  // What a collective sleeps on, to find the rank to blame for a timeout: one more than a local
+  // rank, or -1 for the network, or 0.
   std::atomic<int> awaited;
 
-  // A robust mutex, held while the rank lives. Unlike a socket, a forked child cannot keep it.
+  // A robust mutex that the rank holds while it lives, so that the kernel marks it when the rank
+  // dies. Other ranks try to lock it. Unlike a socket, it is not inherited by a forked child.
   alignas(64) pthread_mutex_t liveness_lock;
   enum class State : uint32_t { Starting, Running, Left, Dead };
-  std::atomic<State> state;
-  Counter heartbeat;          // Beats at every tick, unless the process is frozen.
-  std::atomic<bool> leaving;  // It has said that its end, when it comes, is no fault.
+  std::atomic<State> state;   // Dead is written by the rank that finds it out.
+  Counter heartbeat;          // Grows at every poll, unless the process is frozen.
+  std::atomic<bool> leaving;  // The rank is about to exit normally.
+  std::atomic<bool> broken;   // The rank has failed, and takes no more work.
 
-  // What the rank has heard. Each only grows.
-  Counter dead_rank;  // One more than a rank that has died without announcing it.
-  Counter overdue;    // A collective in which some rank has reached its timeout.
+  // What the rank has heard, for the others to pass on.
+  Counter dead_rank;  // One more than a rank that has died without setting `leaving`.
+  Counter overdue;    // The last collective in which some rank has reached its timeout.
 
   // Each has a lower `from` than the one before, and ranks are never far apart, so few suffice.
   static constexpr uint32_t kNotices = 4;
   alignas(64) std::atomic<uint32_t> notice_count;
-  Notice notices[kNotices];
+  FailureNotice notices[kNotices];
 
-  // Stores to one of this block's counters, and wakes the ranks that sleep on it.
+  // Stores to one of the counters that `doorbell` serves.
   void publish(Counter& counter, uint64_t value) {
     counter.store(value);
-    if (sleepers.load() != 0) ring();
+    doorbell.ring();
   }
-
-  void ring();
-
-  // Returns when the counter has reached `value`, after `limit`, or spuriously.
-  void sleep(const Counter& counter, uint64_t value, std::chrono::nanoseconds limit);
 };
 
+// The state of a ring buffer. The counters are in bytes.
+struct RingState {
+  alignas(64) Counter written;
+  alignas(64) Counter read;
+  std::atomic<bool> writer_waits;  // Set by the writer when the ring is full; reset by the reader.
+};
+
+// All ranks are given as local ranks.
 class HostMemory {
  public:
-  // Every rank passes the same file, empty at first, and the same sizes. Only the staging areas of
-  // `own_local_ranks` are committed here, which puts each on the NUMA node of its rank.
-  HostMemory(const SharedFile& file, int local_size, const std::vector<int>& own_local_ranks,
-             int64_t staging_bytes);
+  // Every rank passes a descriptor of the same file, empty at first, and the same sizes.
+  HostMemory(int descriptor, int local_size, int64_t staging_bytes);
 
-  ControlBlock& control(int local_rank) const {
-    return reinterpret_cast<ControlBlock*>(mapping_.get())[local_rank];
+  // A rank commits its own buffers before their first use, which puts them on its NUMA node. These
+  // throw OutOfMemory.
+  void commit_staging(int rank, int64_t bytes) const { commit(staging(rank), bytes); }
+  void commit_ring(int from, int to) const { commit(ring(from, to), ring_bytes_); }
+
+  ControlBlock& control(int rank) const {
+    return reinterpret_cast<ControlBlock*>(mapping_.get())[rank];
   }
-  char* staging(int local_rank) const {
-    return mapping_.get() + control_bytes_ + local_rank * staging_bytes_;
+  char* staging(int rank) const { return mapping_.get() + control_bytes_ + rank * rank_bytes_; }
+
+  RingState& ring_state(int from, int to) const {
+    return reinterpret_cast<RingState*>(&control(local_size_))[from * local_size_ + to];
   }
+  char* ring(int from, int to) const {
+    return staging(from) + staging_bytes_ + (to - (to > from)) * ring_bytes_;
+  }
+  int64_t ring_bytes() const { return ring_bytes_; }
 
  private:
-  int64_t control_bytes_, staging_bytes_;
+  void commit(const char* start, int64_t bytes) const {
+    file_.commit(start - mapping_.get(), bytes);
+  }
+
+  const SharedFile file_;
+  const int local_size_;
+  const int64_t control_bytes_, staging_bytes_, ring_bytes_, rank_bytes_;
   Mapping mapping_;
 };
 

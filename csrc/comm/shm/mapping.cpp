@@ -5,11 +5,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <fstream>
 #include <string>
 #include <system_error>
-
-#include "comm/faults/errors.h"
 
 namespace torch_ext::comm {
 namespace {
@@ -28,18 +27,46 @@ int64_t read_figure(const std::string& path, const std::string& key, int64_t oth
   return file >> figure ? figure : otherwise;
 }
 
+constexpr int64_t kUnlimited = int64_t{1} << 50;
+
+// The least that the process's control group, or any above it, may still take: its limit, less
+// what it cannot reclaim.
+int64_t cgroup_headroom() {
+  int64_t headroom = kUnlimited;
+  std::ifstream groups("/proc/self/cgroup");
+  // The lines are "0::/path" in version 2, and "N:controller,controller:/path" in version 1.
+  for (std::string id, controllers, path; std::getline(groups, id, ':') &&
+                                          std::getline(groups, controllers, ':') &&
+                                          std::getline(groups, path);) {
+    const bool v2 = controllers.empty();
+    if (!v2 && controllers.find("memory") == std::string::npos) continue;
+    // In a container the root may be the group itself, and the folders on its path not exist.
+    for (path += "/"; !path.empty();) {
+      path.resize(path.rfind('/'));
+      const std::string prefix =
+          (v2 ? "/sys/fs/cgroup" : "/sys/fs/cgroup/memory") + path + "/memory.";
+      const int64_t limit = read_figure(prefix + (v2 ? "max" : "limit_in_bytes"), "", kUnlimited);
+      if (limit >= kUnlimited) continue;
+      const int64_t used = read_figure(prefix + "stat", v2 ? "anon" : "total_rss", 0) +
+                           read_figure(prefix + "stat", v2 ? "shmem" : "total_shmem", 0);
+      headroom = std::min(headroom, limit - used);
+    }
+  }
+  return headroom;
+}
+
 // The kernel answers a commit that is too large with its out-of-memory killer, not with an error.
-int64_t available_bytes() {
-  constexpr int64_t kUnlimited = int64_t{1} << 50;
+// Reading its figures takes longer than a small commit, so those are checked in bulk.
+void require_available(int64_t bytes) {
+  constexpr int64_t kCheckEveryBytes = 4 << 20;
+  static std::atomic<int64_t> unchecked{0};
+  if ((unchecked += bytes) < kCheckEveryBytes) return;
   const int64_t machine = 1024 * (read_figure("/proc/meminfo", "MemAvailable:", kUnlimited) +
                                   read_figure("/proc/meminfo", "SwapFree:", 0));
-  // A container's limit, less what it cannot reclaim, in both versions of control groups.
-  const auto headroom = [&](const std::string& prefix, const char* limit, const char* anonymous) {
-    return read_figure(prefix + limit, "", kUnlimited) -
-           read_figure(prefix + "stat", anonymous, 0) - read_figure(prefix + "stat", "shmem", 0);
-  };
-  return std::min({machine, headroom("/sys/fs/cgroup/memory.", "max", "anon"),
-                   headroom("/sys/fs/cgroup/memory/memory.", "limit_in_bytes", "rss")});
+  const int64_t available = std::min(machine, cgroup_headroom());
+  unchecked = 0;
+  if (bytes > available)
+    out_of_memory(bytes, "only " + std::to_string(available) + " are available");
 }
 
 }  // namespace
@@ -51,9 +78,7 @@ SharedFile::SharedFile(int descriptor) : descriptor_(fcntl(descriptor, F_DUPFD_C
 SharedFile::~SharedFile() { close(descriptor_); }
 
 void SharedFile::commit(int64_t offset, int64_t bytes) const {
-  if (const int64_t available = available_bytes(); bytes > available) {
-    out_of_memory(bytes, "only " + std::to_string(available) + " are available");
-  }
+  require_available(bytes);
   // A signal makes fallocate undo all its work, so under a profiler's timer signal one large call
   // would never finish.
   constexpr int64_t kPiece = 1 << 20;

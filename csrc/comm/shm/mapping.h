@@ -4,9 +4,14 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <stdexcept>
 #include <utility>
 
 namespace torch_ext::comm {
+
+struct OutOfMemory : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
 
 // Holds a duplicate of the descriptor that it is given.
 class SharedFile {
@@ -36,7 +41,7 @@ using Mapping = std::unique_ptr<char, Unmap>;
 enum class Access {
   Peer,    // Read-only. Forked children do not get it.
   Group,   // Writable. Forked children do not get it.
-  Tensor,  // Writable, and kept by forked children, as any tensor is.
+  Tensor,  // Writable. Forked children get it.
 };
 
 Mapping map(const SharedFile& file, int64_t offset, size_t bytes, Access access);

@@ -14,7 +14,8 @@
 
 namespace torch_ext::comm {
 
-// Allocations keep the heap alive, so they may outlive their group.
+// Allocations keep the heap alive, so they may outlive their group. A forked child gets a private
+// copy of each, as it does of any other tensor.
 class SharedHeap : public std::enable_shared_from_this<SharedHeap> {
   struct Extent {
     int64_t offset, bytes;
@@ -24,9 +25,8 @@ class SharedHeap : public std::enable_shared_from_this<SharedHeap> {
  public:
   class Allocation {
    public:
-    Allocation(std::shared_ptr<SharedHeap> heap, Extent extent)
-        : heap_(std::move(heap)), extent_(std::move(extent)) {}
-    ~Allocation() { heap_->deallocate(std::move(extent_)); }
+    Allocation(std::shared_ptr<SharedHeap> heap, Extent extent);
+    ~Allocation();
 
     const SharedHeap* heap() const { return heap_.get(); }
     char* data() const { return extent_.mapping.get(); }
@@ -37,7 +37,8 @@ class SharedHeap : public std::enable_shared_from_this<SharedHeap> {
     Extent extent_;
   };
 
-  SharedHeap(int descriptor, int local_size, int own_local_rank);
+  // Every rank passes a descriptor of the same file, and the same limit on its size.
+  SharedHeap(int descriptor, int64_t max_file_bytes, int local_size, int own_local_rank);
 
   // Throws OutOfMemory.
   std::unique_ptr<Allocation> allocate(int64_t bytes);
@@ -56,7 +57,7 @@ class SharedHeap : public std::enable_shared_from_this<SharedHeap> {
   void trim_cache(int64_t limit);
 
   const SharedFile file_;
-  const int64_t origin_;
+  const int64_t region_bytes_, origin_;
   const pid_t owner_;
   std::vector<Mapping> views_;
 

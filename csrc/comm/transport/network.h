@@ -1,19 +1,27 @@
-// Messages between ranks, as Gloo carries them: a send and a receive with the same tag pair up in
-// the order in which they were started, and bytes flow once both have.
+// Messages between hosts, with Gloo's rules: sends and receives with the same tag pair up in the
+// order in which they were started, bytes flow once both have been, and a message may be shorter
+// than its receive's buffer.
 #pragma once
 
 #include <cstddef>
 #include <memory>
 #include <stdexcept>
 
+#include "comm/schedule/schedule.h"
+
 namespace torch_ext::comm {
+
+// The tags that follow those of schedules. Nothing is ever sent with the last.
+enum ReservedTag : int { kAgreementTag = kTransferTags, kPacketTag, kSilentTag };
+
+constexpr int kAnyPeer = -1;
 
 // The peer's connection is closed, or this rank has disconnected.
 struct ConnectionLost : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// Destroying a transfer ends the network's use of its memory.
+// A send or receive in progress. Destroying it ends the network's use of its memory.
 class Transfer {
  public:
   virtual ~Transfer() = default;
@@ -24,13 +32,16 @@ class Transfer {
 
   // From any thread: makes the current wait return, or else the next one.
   virtual void wake() = 0;
+
+  // The sender, once a receive is over.
+  virtual int source() const = 0;
 };
 
 class Network {
  public:
   virtual ~Network() = default;
 
-  // These do not block. They throw ConnectionLost.
+  // These do not block. They throw ConnectionLost. A receive's `peer` may be kAnyPeer.
   virtual std::unique_ptr<Transfer> send(int peer, int tag, const void* data, size_t bytes) = 0;
   virtual std::unique_ptr<Transfer> receive(int peer, int tag, void* data, size_t bytes) = 0;
 

@@ -187,9 +187,20 @@ class Tree {
     const int64_t split = reduce::left_leaves(leaves);
     const ReduceOperand left = child(tiles[0], sources, split);
     combine(target, left, child(tiles[1], sources + split, leaves - split), count);
+    if (!target.partial && reduction_.divisor != 1 && is_integer(reduction_.element)) {
+      divide_integers(target.data, count);
+    }
   }
 
  private:
+  // AVG of integers divides the wrapped sum, towards zero, as NCCL does.
+  void divide_integers(char* data, int64_t count) const {
+    with_integer_type(reduction_.element, [&]<typename T>(Tag<T>) {
+      using Wide = std::conditional_t<std::is_signed_v<T>, int64_t, uint64_t>;
+      T* values = reinterpret_cast<T*>(data);
+      for (int64_t i = 0; i < count; ++i) values[i] = values[i] / Wide(reduction_.divisor);
+    });
+  }
   void combine(ReduceOperand target, ReduceOperand left, ReduceOperand right, int64_t count) const {
     const int64_t packs = count * partial_bytes_ / kPackBytes;
     const int64_t done = packs * kPackBytes / partial_bytes_, rest = count - done;

@@ -22,7 +22,10 @@ class MemoryTransfer : public Transfer {
  public:
   struct Route {
     int from, to, tag;
-    bool operator==(const Route&) const = default;
+    bool matches(const Route& other) const {
+      return (from == other.from || from == kAnyPeer || other.from == kAnyPeer) && to == other.to &&
+             tag == other.tag;
+    }
   };
 
   MemoryTransfer(std::shared_ptr<Switchboard> board, Route route, bool sending, void* data,
@@ -32,16 +35,20 @@ class MemoryTransfer : public Transfer {
     if (cut()) throw ConnectionLost("the connection is closed");
     auto& unmatched = board_->unmatched;
     const auto match = std::find_if(unmatched.begin(), unmatched.end(), [&](const auto* other) {
-      return other->route_ == route && other->sending_ != sending;
+      return other->route_.matches(route) && other->sending_ != sending;
     });
     if (match == unmatched.end()) {
       unmatched.push_back(this);
       return;
     }
     MemoryTransfer& other = **match;
-    if (other.bytes_ != bytes) throw std::length_error("a send and its receive differ in size");
+    MemoryTransfer &send = sending ? *this : other, &receive = sending ? other : *this;
+    const bool fits =
+        route.tag == kPacketTag ? send.bytes_ <= receive.bytes_ : send.bytes_ == receive.bytes_;
+    if (!fits) throw std::length_error("a send and its receive differ in size");
     unmatched.erase(match);
-    std::memcpy(sending ? other.data_ : data, sending ? data : other.data_, bytes);
+    std::memcpy(receive.data_, send.data_, send.bytes_);
+    receive.route_ = send.route_;
     over_ = other.over_ = true;
     other.notify();
   }
@@ -54,9 +61,8 @@ class MemoryTransfer : public Transfer {
   bool wait() override {
     std::unique_lock lock(board_->mutex);
     changed_.wait(lock, [&] { return over_ || woken_ || cut(); });
-    if (std::exchange(woken_, false)) return false;
-    if (!over_) throw ConnectionLost("the connection is closed");
-    return true;
+    if (!over_ && cut()) throw ConnectionLost("the connection is closed");
+    return !std::exchange(woken_, false);
   }
 
   void wake() override {
@@ -65,13 +71,18 @@ class MemoryTransfer : public Transfer {
     notify();
   }
 
+  int source() const override { return route_.from; }
+
   void notify() { changed_.notify_one(); }
 
  private:
-  bool cut() const { return board_->disconnected[route_.from] || board_->disconnected[route_.to]; }
+  bool cut() const {
+    return route_.from != kAnyPeer &&
+           (board_->disconnected[route_.from] || board_->disconnected[route_.to]);
+  }
 
   const std::shared_ptr<Switchboard> board_;
-  const Route route_;
+  Route route_;
   const bool sending_;
   void* const data_;
   const size_t bytes_;

@@ -1,5 +1,5 @@
-// A network between ranks that are threads of one process, with Gloo's rules. It lets any schedule,
-// right or wrong, run in the real executor, and lets ThreadSanitizer watch every byte.
+// A network between ranks that are threads of one process, with Gloo's rules. It lets
+// ThreadSanitizer watch every byte.
 #pragma once
 
 #include <vector>

@@ -1,52 +1,48 @@
 #include "thread_group.h"
 
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <unistd.h>
-
-#include <numeric>
 
 #include "memory_network.h"
 
 namespace torch_ext::comm {
-namespace {
-
-std::unique_ptr<SharedFile> new_file() {
-  const int descriptor = memfd_create("torch_ext", MFD_CLOEXEC);
-  auto file = std::make_unique<SharedFile>(descriptor);
-  close(descriptor);
-  return file;
-}
-
-}  // namespace
 
 std::vector<std::unique_ptr<Communicator>> connect_threads(
-    const std::vector<std::vector<int>>& hosts, std::vector<ScheduleTable> tables,
+    const std::vector<std::vector<int>>& hosts, const std::vector<ScheduleTable>& tables,
     cpu::BatchKernel* kernel, CodeNames names) {
-  int64_t staging_bytes = 0;
-  for (const ScheduleTable& schedules : tables) {
-    staging_bytes = std::max(staging_bytes, schedules.staging_bytes());
+  // This leaves little for the ring buffers, so that short messages fill them.
+  constexpr int64_t kStaging = (16 << 20) - kPageBytes;
+  const size_t host_count = hosts.size();
+  std::vector<int> descriptors;
+  const auto new_file = [&] { return descriptors.emplace_back(memfd_create("soak", 0)); };
+
+  std::vector<std::vector<RingLink>> rings(host_count);
+  for (size_t host = 0; host < (host_count > 2 ? host_count : host_count - 1); ++host) {
+    const size_t next = (host + 1) % host_count;
+    int ends[2];
+    socketpair(AF_UNIX, SOCK_STREAM, 0, ends);
+    descriptors.insert(descriptors.end(), ends, ends + 2);
+    rings[host].push_back({hosts[next][0], ends[0]});
+    rings[next].push_back({hosts[host][0], ends[1]});
   }
-  std::vector<std::shared_ptr<const HostMemory>> memories;
-  std::vector<std::unique_ptr<SharedFile>> heaps;
-  for (const std::vector<int>& host : hosts) {
-    std::vector<int> local_size(host.size());
-    std::iota(local_size.begin(), local_size.end(), 0);
-    memories.push_back(
-        std::make_shared<HostMemory>(*new_file(), host.size(), local_size, staging_bytes));
-    heaps.push_back(new_file());
-  }
+
   auto network = connect_in_memory(tables.size());
-  auto ring = connect_in_memory(hosts.size());
-  std::vector<std::unique_ptr<Communicator>> communicators;
-  for (size_t rank = 0; rank < tables.size(); ++rank) {
-    const Members members(rank, hosts);
-    const int host = members.host();
-    const bool on_ring = hosts.size() > 1 && members.local_rank() == 0;
-    communicators.push_back(std::make_unique<Communicator>(Communicator::Config{
-        members, std::move(tables[rank]), memories[host], heaps[host]->descriptor(),
-        std::move(network[rank]), on_ring ? std::move(ring[host]) : nullptr, kernel, names,
-        [] { return false; }}));
+  std::vector<std::unique_ptr<Communicator>> communicators(tables.size());
+  for (size_t host = 0; host < host_count; ++host) {
+    const int local_size = hosts[host].size(), heap_file = new_file();
+    const auto memory = std::make_shared<HostMemory>(new_file(), local_size, kStaging);
+    for (int local_rank = 0; local_rank < local_size; ++local_rank) {
+      const int rank = hosts[host][local_rank];
+      communicators[rank] = std::make_unique<Communicator>(Communicator::Config{
+          Members(rank, hosts), std::make_shared<ScheduleTable>(tables[rank]), memory,
+          std::make_shared<SharedHeap>(heap_file, INT64_MAX, local_size, local_rank),
+          host_count > 1 ? std::move(network[rank]) : nullptr,
+          local_rank == 0 ? rings[host] : std::vector<RingLink>(), kernel, names,
+          [] { return false; }});
+    }
   }
+  for (int descriptor : descriptors) close(descriptor);
   return communicators;
 }
 

@@ -5,10 +5,10 @@
 
 namespace torch_ext::comm {
 
-// Returns a communicator per rank, given a schedules per rank. A host's ranks see its memory at
+// Returns a communicator per rank, given its schedules. A host's ranks see its memory at
 // one address, or ThreadSanitizer would not know that they share it.
 std::vector<std::unique_ptr<Communicator>> connect_threads(
-    const std::vector<std::vector<int>>& hosts, std::vector<ScheduleTable> tables,
+    const std::vector<std::vector<int>>& hosts, const std::vector<ScheduleTable>& tables,
     cpu::BatchKernel* kernel, CodeNames names);
 
 }  // namespace torch_ext::comm

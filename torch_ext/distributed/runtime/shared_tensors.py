@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from _torch_ext_autoload import NAME
+from torch_ext._compat.process_groups import cpu_backend
 
 
 def uses_our_backend(group: dist.ProcessGroup | None, device: torch.device) -> bool:
@@ -34,9 +35,9 @@ def empty(
     cpu = torch.device("cpu")
     if dist.get_rank(group) < 0 or not uses_our_backend(group, cpu):
         return torch.empty(shape, dtype=dtype, device=cpu)
-    backend: Any = (group or dist.distributed_c10d._get_default_group())._get_backend(cpu)
-    # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps the backend.
-    backend = getattr(backend, "wrapped_pg", backend)
+    group = group or dist.group.WORLD
+    assert group is not None
+    backend = cpu_backend(group)
     dtype = dtype or torch.get_default_dtype()
     # Detached, it is no view to autograd, just as torch.empty's result is none.
     return backend.allocate_tensor(math.prod(shape), dtype=dtype, device=cpu).view(shape).detach()
