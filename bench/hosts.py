@@ -22,7 +22,11 @@ from torch_ext.distributed.verifier import verify
 
 TOPOLOGY = Topology.even(1, 2, two_hosts.RANKS_PER_HOST)
 BATCH_SECONDS = 0.05
-COLLECTIVES = {each.name.lower().replace("_", "-"): each for each in Collective}
+COLLECTIVES = {
+    "reduce-scatter": Collective.REDUCE_SCATTER,
+    "all-gather": Collective.ALL_GATHER,
+    "all-reduce": Collective.ALL_REDUCE,
+}
 
 
 class Measurement(NamedTuple):
@@ -38,7 +42,8 @@ def run(settings: Settings) -> Iterator[Result]:
     if not settings.quick:
         sizes += [16 << 10, 128 << 10, 16 << 20]
         sizes += [rng.randrange(200 << 10, 1 << 20), rng.randrange(1 << 20, 8 << 20)]
-    sizes = [size - size % (4 * TOPOLOGY.size) for size in sorted(sizes)]
+    sizes = sorted({settings.size(size) for size in sizes})
+    sizes = [size - size % (4 * TOPOLOGY.size) for size in sizes]
     cases = [Case(collective, size) for collective in COLLECTIVES for size in sizes]
     cases = [case for case in cases if settings.wants(_group(case))]
     if not cases:
