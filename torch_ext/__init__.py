@@ -4,8 +4,7 @@ import importlib
 from types import ModuleType
 
 from torch_ext import distributed
-from torch_ext._compat.version import TORCH
-from torch_ext.graph.after_import import import_after
+from torch_ext.graph import registration as _registration
 from torch_ext.graph.override import override
 from torch_ext.ops.gcd import gcd, lcm
 from torch_ext.ops.scan import (
@@ -34,10 +33,7 @@ __all__ = [
     "selective_scan",
 ]
 
-# DTensor takes longer to import than all of this package, so its rules wait for it.
-import_after("torch.distributed.tensor", "torch_ext.graph.dtensor")
-if (2, 11) <= TORCH < (2, 13):
-    import_after("torch._inductor.lowering", "torch_ext.graph.aot_dtype")
+_registration.register()
 
 
 def __getattr__(name: str) -> ModuleType:

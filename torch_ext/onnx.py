@@ -14,7 +14,8 @@ except ModuleNotFoundError as error:
         f"torch_ext.onnx needs {error.name}; run: pip install onnx onnxscript", name=error.name
     ) from error
 
-from torch_ext.graph.table import OPS, Op, named_arguments
+from torch_ext._compat.schemas import named_arguments
+from torch_ext.graph.table import OPS, Op
 
 __all__ = ["translations"]
 
@@ -30,21 +31,21 @@ def translations() -> dict[Callable[..., Any], Callable[..., Any]]:
     """
     table: dict[Callable[..., Any], Callable[..., Any]] = {}
     for row in OPS:
-        for overload in row.ours:
+        for overload in row.traced:
             table[overload] = _translation(row, overload)
-        if row.family == "gcd":
-            table[row.theirs] = table[row.ours[0]]
+        if row.is_elementwise:
+            table[row.theirs] = table[row.ours]
     return table
 
 
 def _translation(row: Op, overload: Any) -> Callable[..., Any]:
     def translate(*args: Any, **kwargs: Any) -> Any:
-        if row.onnx is None:
+        if f"_{row.name}" not in globals():
             raise _no_standard_form(row.name)
         arguments = named_arguments(overload, args, kwargs)
         if "dtype" in arguments:
             arguments["dtype"] = _result_type(overload, arguments)
-        return globals()[f"_{row.onnx}"](**arguments)
+        return globals()[f"_{row.name}"](**arguments)
 
     translate.__name__ = row.name
     return translate

@@ -1,16 +1,23 @@
 // Sends calls of torch's own ops to ours.
 #pragma once
 
+#include <ATen/core/Tensor.h>
+
+#include <functional>
 #include <string>
 #include <vector>
 
 namespace torch_ext {
 
+// Tells whether our ops have a rule for a tensor subclass, or for what torch.func has wrapped.
+using WrapperFilter = std::function<bool(const at::Tensor&)>;
+
 // Puts our op of this name in front of torch's, in all its forms, for the rest of the process.
 // `devices` are dispatch keys, such as "CPU".
-void add_override(const std::string& name, const std::vector<std::string>& devices);
+void add_override(const std::string& name, const std::vector<std::string>& devices,
+                  const WrapperFilter& has_rule);
 
-// While this is off, every call passes straight on to torch's kernel.
+// While this is off, calls pass on to torch's kernels.
 void enable_overrides(bool enabled);
 
 }  // namespace torch_ext

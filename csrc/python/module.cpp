@@ -1,5 +1,7 @@
 // The Python module. Loading it registers the ops; this file adds what torch.ops cannot give.
 
+#include <pybind11/functional.h>
+
 #include "cpu/isa.h"
 #include "cpu/pages.h"
 #include "ops/operands.h"

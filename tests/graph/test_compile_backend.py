@@ -1,16 +1,19 @@
 """Through Dynamo and Inductor. Most of these graphs leave Inductor no C++ to compile."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch._dynamo.utils import counters
-from torch._inductor import config
+from torch._inductor import config, custom_graph_pass
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
 
 import torch_ext
-from torch_ext.graph import compile as backend_module
+from torch_ext._compat import inductor
+from torch_ext._compat.version import TORCH
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("fresh_compiler")]
 
@@ -83,13 +86,38 @@ def test_outputs_keep_their_strides_and_inputs_their_mutations():
     assert called == {"torch_ext::cumsum", "torch_ext::cummax", "torch_ext::gcd"}
 
 
-def test_inductor_still_folds_the_cumsum_of_a_constant():
-    def positions(x):
-        return torch.ones(x.shape, dtype=torch.int64).cumsum(1)
+def test_size_and_history_do_not_pick_the_kernel():
+    function = compiled(lambda a, b: torch.gcd(a, b))
+    for size in (3, 5, 3, 1):
+        a, b = (torch.full((size,), n, dtype=torch.int8) for n in (-128, 124))
+        assert function(a, b).tolist() == [4] * size
 
-    result, called = scans_called(compiled(positions), torch.empty(2, 5000))
-    assert_close(result, positions(result))
-    assert called == set()
+
+def test_scans_of_constants():
+    def model(k, out):
+        torch.cumsum(torch.full((50,), 0.1), 0, out=out)
+        return torch.full((3,), k).cumsum(0)
+
+    function, out = compiled(model), torch.empty(50)
+    assert [function(k, out).tolist() for k in (4, 7)] == [[4, 8, 12], [7, 14, 21]]
+    assert torch.equal(out, torch_ext.cumsum(torch.full((50,), 0.1), 0))
+
+
+def test_scalar_empty_and_data_dependent_shapes():
+    def model(scans, number, empty, x):
+        chosen = x[x != 1]
+        return [
+            *(scans.logcumsumexp(y, 0) for y in (number, empty)),
+            *(scans.cummax(y, 0)[1] for y in (number, empty)),
+            scans.cumprod(chosen, 0),
+        ]
+
+    x = torch.tensor([1e300, 1, 1e300, 1e-300], dtype=torch.float64)
+    inputs = torch.tensor(0.1), torch.empty(0, 3), x
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        results, called = scans_called(compiled(partial(model, torch)), *inputs)
+    assert_close(results, model(torch_ext, *inputs), rtol=0, atol=0)
+    assert called == {f"torch_ext::{name}" for name in ("logcumsumexp", "cummax", "cumprod")}
 
 
 class Spy(CustomGraphPass):
@@ -105,7 +133,7 @@ class Spy(CustomGraphPass):
 
 def test_modes_options_and_the_users_own_pass_reach_inductor():
     x, spy = torch.randn(64, 64), Spy()
-    with config.patch(post_grad_custom_post_pass=spy):
+    with config.patch(post_grad_custom_pre_pass=spy):
         assert_close(compiled(suffix_sums, mode="reduce-overhead")(x), suffix_sums(x))
     options = {"cpp.threads": 3, "post_grad_custom_post_pass": spy}
     assert scans_called(compiled(suffix_sums, options=options), x)[1] == {"torch_ext::cumsum"}
@@ -114,11 +142,29 @@ def test_modes_options_and_the_users_own_pass_reach_inductor():
         compiled(suffix_sums, options={"no_such": True})(x)
 
 
+@pytest.mark.skipif(TORCH < (2, 13), reason="older torch has neither")
+@pytest.mark.parametrize("hook", ["post_grad_custom_pre_pass", "post_grad_custom_post_pass"])
+def test_inference_aware_passes_and_a_name_reach_inductor(hook):
+    seen = []
+
+    class Aware(custom_graph_pass.CustomInferenceAwareGraphPass):
+        def __call__(self, graph, is_inference):
+            seen.append(is_inference)
+
+        def uuid(self):
+            return None
+
+    function = compiled(suffix_sums, options={hook: [Aware()]}, name="sums")
+    function(torch.ones(2, 3))
+    function(torch.ones(2, 3, requires_grad=True))
+    assert seen[:2] == [True, False]
+
+
 def test_caches_never_serve_another_version_of_the_pass(monkeypatch, tmp_path):
-    def run(backend="torch_ext"):
+    def run(name="torch_ext"):
         torch.compiler.reset()
         counters.clear()
-        _, called = scans_called(torch.compile(lambda x: x.cumsum(0), backend=backend), x)
+        _, called = scans_called(torch.compile(lambda x: x.cumsum(0), backend=name), x)
         return called, counters["inductor"]["fxgraph_cache_hit"]
 
     x = torch.randn(5000)
@@ -127,18 +173,8 @@ def test_caches_never_serve_another_version_of_the_pass(monkeypatch, tmp_path):
         assert run() == ({"torch_ext::cumsum"}, 0)
         assert run() == ({"torch_ext::cumsum"}, 1)
         assert run("inductor") == ({"aten::cumsum"}, 0)
-        monkeypatch.setattr(backend_module, "rewrite", lambda graph: None)
-        monkeypatch.setattr(backend_module, "_fingerprint", lambda: "another version")
-        assert run() == ({"aten::cumsum"}, 0)
-
-
-def test_the_fingerprint_follows_the_source(monkeypatch, tmp_path):
-    monkeypatch.setattr(backend_module, "__file__", str(tmp_path / "compile.py"))
-    prints = set()
-    for text in ("one", "two"):
-        (tmp_path / "fusion.py").write_text(text)
-        prints.add(backend_module._fingerprint.__wrapped__())
-    assert len(prints) == 2
+        monkeypatch.setattr(inductor, "fingerprint", lambda: "another version")
+        assert run() == ({"torch_ext::cumsum"}, 0)
 
 
 def every_family(x, n):

@@ -3,8 +3,6 @@
 import itertools
 import multiprocessing
 import os
-import subprocess
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
 from functools import cache, partial
@@ -20,6 +18,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import torch_ext
+from torch_ext._compat.version import TORCH
+from torch_ext.graph.sharded_sum import accumulator_dtype
+from torch_ext.graph.swap import swap_before_autograd
 from torch_ext.graph.table import OPS
 
 RANKS = 4
@@ -271,34 +272,90 @@ def test_ranks_that_share_a_cache_get_their_own_graphs(on_ranks):
     on_ranks(cached)
 
 
-def test_every_op_that_reaches_a_graph_has_a_row_and_a_rule():
-    rules = DTensor._op_dispatcher._custom_op_handlers
-    listed = {overload.name() for op in OPS for overload in op.ours if overload in rules}
+def test_every_op_that_reaches_a_graph_has_a_row():
+    listed = {overload.name() for op in OPS for overload in op.traced}
     primitive = {
         name
         for name in torch._C._dispatch_get_all_op_names()
         if name.startswith("torch_ext::")
-        and not name.startswith("torch_ext::reduce_ranks")  # A collective's local step.
+        and not any(other in name for other in ("reduce_ranks", "selective_scan"))
         and not torch._C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd")
     }
     assert listed == primitive
 
 
-LIGHT_IMPORT = """
-import sys, torch
-before = torch._C._dispatch_dump("aten::cumsum")
-import torch_ext
-heavy = {"torch._dynamo", "torch._inductor", "torch.distributed.tensor", "onnx", "sympy"}
-assert not heavy & sys.modules.keys(), heavy & sys.modules.keys()
-assert torch._C._dispatch_dump("aten::cumsum") == before
-"""
-HAS_RULES = """
-import torch.distributed.tensor, torch_ext
-handlers = torch.distributed.tensor.DTensor._op_dispatcher._custom_op_handlers
-assert torch.ops.torch_ext.cumsum.default in handlers
-"""
+def doors(name):
+    def model(x):
+        results = tree_leaves(tuple(y) if isinstance(y := getattr(x, name)(-1), tuple) else y)
+        return [part.full_tensor() for part in results]
+
+    def direct(x):
+        return [part.full_tensor() for part in tree_leaves(getattr(torch_ext, name)(x, -1))]
+
+    def with_gradient(function, placement):
+        x = spread(whole, placement).requires_grad_()
+        results = function(x)
+        results[0][:, 2:].sum().backward()
+        return *results, x.grad.full_tensor()
+
+    whole = torch.randn(4, 8)
+    whole[0, 0] = -torch.inf if name == "logcumsumexp" else 0
+    for placement in (Shard(0), Shard(1)):
+        expected = with_gradient(direct, placement)
+        with torch_ext.override():
+            assert_close(with_gradient(model, placement), expected, rtol=0, atol=0)
+            with torch.inference_mode():
+                assert_close(model(spread(whole, placement))[0], expected[0], rtol=0, atol=0)
+        if name == "cumsum" or TORCH >= (2, 13):  # Dynamo needs torch to have a rule of its own.
+            torch.compiler.reset()
+            function = torch.compile(model, backend=swap_and_trace, fullgraph=True)
+            assert_close(with_gradient(function, placement), expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("first", [LIGHT_IMPORT, ""], ids=["torch_ext first", "DTensor first"])
-def test_importing_is_light_and_works_in_either_order(first):
-    subprocess.run([sys.executable, "-c", first + HAS_RULES], check=True)
+def swap_and_trace(module, inputs):
+    """The backend without Inductor, whose C++ four ranks would take long to compile."""
+    swap_before_autograd(module.graph)
+    module.recompile()
+    return torch._dynamo.lookup_backend("aot_eager")(module, inputs)
+
+
+@pytest.mark.parametrize("name", ["cumsum", "logcumsumexp", "cummax"])
+def test_the_override_and_the_backend_give_the_direct_answer(on_ranks, name):
+    on_ranks(doors, name)
+
+
+def other_forms():
+    ones, counts = torch.ones(2, 8), torch.arange(1.0, 9).expand(2, 8)
+    with torch_ext.override():
+        assert_part_of(spread(ones, Shard(1)).cumsum_(-1), counts, Shard(1))
+        out = spread(ones * 0, Shard(1))
+        torch.cumsum(spread(ones, Shard(1)), -1, out=out)
+        assert_part_of(out, counts, Shard(1))
+        n = spread(counts.long(), Shard(1))
+        assert_part_of(torch.gcd(n, n * 3), counts.long(), Shard(1))
+
+    def model(x):  # The traced graph holds the placements of torch's op.
+        return x.cumsum(1).to_local()
+
+    function = torch.compile(model, backend=swap_and_trace, fullgraph=True)
+    assert_close(function(spread(ones, Shard(1))), model(spread(ones, Shard(1))))
+
+
+def test_other_forms_of_torchs_ops(on_ranks):
+    on_ranks(other_forms)
+
+
+def through_inductor():
+    result = torch.compile(lambda x: x.cumsum(-1), backend="torch_ext")(
+        spread(torch.ones(2, 6), Replicate(), Shard(1))
+    )
+    assert result.full_tensor().tolist() == [[1, 2, 3, 4, 5, 6]] * 2
+
+
+@pytest.mark.slow
+def test_the_backend_scans_across_shards(on_ranks):
+    on_ranks(through_inductor)
+
+
+def test_totals_travel_in_float64_on_a_gpu_too():
+    assert accumulator_dtype(torch.float32, torch.device("cuda")) == torch.float64

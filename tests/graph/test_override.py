@@ -1,12 +1,19 @@
+import itertools
 import math
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import torch_ext
 from torch_ext.graph.table import OPS
@@ -104,6 +111,74 @@ def test_transforms_and_in_place_gradients():
         assert torch.autograd.gradcheck(lambda x: x.clone().cumprod_(1), x, check_forward_ad=True)
         with pytest.raises(RuntimeError, match="leaf Variable"):
             x.cumsum_(0)
+
+
+def test_dispatch_modes_do_not_bring_torchs_derivative_back():
+    x = torch.tensor([-math.inf, 0], requires_grad=True)
+    with torch_ext.override(), FlopCounterMode(display=False):
+        x.logcumsumexp(0)[-1].backward()
+    assert x.grad.tolist() == [0, 1]
+
+
+def test_vmap_does_not_wrap_a_scalar_operand():
+    tens, wide = torch.full((2, 3), 10, dtype=torch.int8), torch.tensor([1001, 1005])
+    with torch_ext.override():
+        assert torch.vmap(torch.gcd)(tens, wide).tolist() == [[1] * 3, [5] * 3]
+
+
+def test_other_subclasses_see_torchs_op():
+    x = TwoTensor(torch.ones(3), torch.ones(3))
+    with torch_ext.override():
+        assert x.cumsum(0).a.tolist() == [1, 2, 3]
+
+
+CHECKPOINTS = {
+    "plain": {"use_reentrant": False},
+    "reentrant": {"use_reentrant": True},
+    "selective": {
+        "use_reentrant": False,
+        "context_fn": lambda: create_selective_checkpoint_contexts([torch.ops.aten.sin.default]),
+    },
+}
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("gcd", "lcm")])
+@pytest.mark.parametrize("kind", CHECKPOINTS)
+@pytest.mark.parametrize("inside", ["forward", "backward"])
+def test_a_checkpoint_is_recomputed_as_it_first_ran(name, kind, inside):
+    def model(x, scans=torch):
+        return tree_leaves(getattr(scans, name)(x.sin(), 0))[0].sin()
+
+    x = (torch.rand(200, dtype=torch.float64) + 1).requires_grad_()
+    scans = torch_ext if inside == "forward" else torch
+    (expected,) = torch.autograd.grad(model(x, scans).sum(), x)
+    with torch_ext.override() if inside == "forward" else nullcontext():
+        loss = checkpoint(model, x, **CHECKPOINTS[kind]).sum()
+    with torch_ext.override() if inside == "backward" else nullcontext():
+        loss.backward()
+    # A reentrant checkpoint makes new nodes, whose backward then runs under the active override.
+    exact = {} if (kind, inside) == ("reentrant", "backward") else {"rtol": 0, "atol": 0}
+    assert_close(x.grad, expected, **exact)
+
+
+def test_a_checkpoint_made_in_another_thread():
+    x = torch.tensor([1.0, 3, 2], requires_grad=True)
+    with torch_ext.override(), ThreadPoolExecutor(1) as other:
+        y = other.submit(checkpoint, lambda x: x.cummax(0)[0], x, use_reentrant=False).result()
+    y.sum().backward()
+    assert x.grad.tolist() == [1, 2, 0]
+
+
+@pytest.mark.parametrize("function", [torch.gcd, torch.lcm])
+def test_elementwise_results_have_torchs_strides(function):
+    dense = torch.randint(1, 99, (2, 3, 4, 5))
+    last = dense.contiguous(memory_format=torch.channels_last)
+    operands = [dense, last, last[:, :, :1], last[0], last[:1].expand_as(last), dense[0, 0, 0, 0]]
+    for a, b in itertools.product(operands, repeat=2):
+        expected = function(a, b)
+        with torch_ext.override():
+            results = function(a, b), function(a, b, out=a.new_empty(0))
+        assert_close(results, (expected, expected), check_stride=True)
 
 
 def test_calls_that_ours_would_refuse_are_still_torchs():

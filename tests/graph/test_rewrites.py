@@ -67,28 +67,21 @@ ours.gcd()""",
     )
 
 
-def test_what_is_left_to_inductor():
-    wide_scalar = torch.tensor(1000)
-    left = [
-        rewritten(lambda x: x.cumsum(0), floats(4)),
-        rewritten(lambda x: x.cumsum(1), floats(8192, 1)),
-        rewritten(lambda x: x.cumprod(1), floats(8192, 3), dynamic=True),
-        rewritten(lambda x: x.cumprod(1), floats(dtype=torch.float64)),
-        rewritten(lambda x: x.cummax(0).values, integers(8192)),
-        rewritten(lambda x: (x > 1).cumsum(1), floats()),
-        rewritten(torch.gcd, integers(4), integers(4)),
-        rewritten(torch.gcd, integers(dtype=torch.int8), wide_scalar),
-    ]
-    assert_expected_inline(
-        " | ".join(left),
-        """cumsum | cumsum | cumprod | cumprod | cummax [0] | gt cumsum | gcd | gcd""",
-    )
+def test_every_size_is_swapped():
+    for shape, dynamic in itertools.product([(), (0,), (1,), (4,), (3, 1), (3, 0)], [False, True]):
+        x, n = torch.rand(shape), torch.randint(9, shape)
+        assert rewritten(lambda x: x.cumprod(-1), x, dynamic=dynamic) == "ours.cumprod()"
+        assert rewritten(torch.gcd, n, n + 1, dynamic=dynamic) == "ours.gcd()"
 
 
-def test_a_strided_axis_or_a_saved_pass_outweighs_a_level_kernel():
-    x = floats(dtype=torch.float64)
-    assert rewritten(lambda x: x.cumprod(0), x) == "ours.cumprod()"
-    assert rewritten(lambda x: x.flip(1).cumprod(1).flip(1), x) == "ours.cumprod(reverse)"
+def test_gcd_with_a_scalar_of_another_dtype_still_wraps_it():
+    assert rewritten(torch.gcd, integers(dtype=torch.int8), torch.tensor(1000)) == "gcd"
+
+
+def test_a_result_whose_storage_is_read_keeps_torchs_layout():
+    a, b = integers(4, 3).t(), integers(2, 1, 4)
+    graph = rewritten(lambda a, b: torch.gcd(a, b).as_strided((24,), (1,)), a, b)
+    assert graph.startswith("ours.gcd()")
 
 
 def test_nodes_without_fake_values_are_left_alone():
@@ -106,10 +99,6 @@ def test_nodes_without_fake_values_are_left_alone():
 def test_lcm_still_wraps():
     a, b = (torch.full(SHAPE, n, dtype=torch.int32) for n in (65537, 65539))
     assert "lcm" not in rewritten(torch.lcm, a, b)
-
-
-def test_a_dynamic_size_counts_as_large():
-    assert rewritten(lambda x: x.cumsum(0), floats(4), dynamic=True) == "ours.cumsum()"
 
 
 def test_flips():

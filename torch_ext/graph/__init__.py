@@ -1,1 +1,1 @@
-"""How the ops meet the rest of PyTorch: torch.compile, overriding torch's own, and DTensor."""
+"""How the ops meet the rest of PyTorch: torch.compile, the override, DTensor and jagged tensors."""

@@ -1,74 +1,69 @@
-"""One sharding rule for all the ops. Importing both torch_ext and DTensor registers it."""
+"""One sharding rule for all the ops. It runs below autograd, and finds arguments by their names."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._guards import TracingContext
-from torch._ops import OpOverload
-from torch._prims_common import make_contiguous_strides_for
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
-from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-from torch.distributed.tensor._redistribute import redistribute_local_tensor
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map
 
+from torch_ext._compat.compile_cache import key_by_rank
+from torch_ext._compat.implicit_replication import replicates_implicitly
+from torch_ext._compat.schemas import OpOverload, named_arguments
+from torch_ext._compat.tracing import is_tracing, untraced
 from torch_ext.graph.sharded_sum import sharded_cumsum
-from torch_ext.graph.table import OPS, Op, named_arguments
+from torch_ext.graph.table import Op
 
 Placements = tuple[Placement, ...]
+# For each dimension of a tensor, the dimension of the output that it spans, if any.
+Dims = list[int | None]
+
+_BOUNDARIES = ("offsets", "reset")
 
 
-def _run(op: Op, overload: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The result is sharded as the operands are. Lines are gathered only where they must be."""
-    if TracingContext.try_get() is not None:
-        _cache_graphs_by_rank()
+@torch.no_grad()
+def run(op: Op, overload: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The output is sharded as the operands are. Lines are gathered only where they must be."""
+    if is_tracing():  # Dynamo comes here before it makes a cache key.
+        key_by_rank()
     arguments = named_arguments(overload, args, kwargs)
     tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
     mesh = _common_mesh(op, tensors)
     wholes = _whole_results(overload, arguments)
-    whole = wholes if isinstance(wholes, Tensor) else wholes[0]
-    dim = arguments.get("dim", op.axis)
-    axis = None if dim is None or whole.dim() == 0 else dim % whole.dim()
-    dims = {name: _result_dims(name, x, whole, axis) for name, x in tensors.items()}
-    final = _placements_of_result(mesh, tensors, dims)
-    if mesh.get_coordinate() is None:  # This rank holds no part.
-        return tree_map(lambda x: _wrap(_nothing(x, mesh), mesh, final, x), wholes)
+    output = wholes[0]
+    axis = (
+        None if op.is_elementwise or output.dim() == 0 else arguments.get("dim", -1) % output.dim()
+    )
+    dims = {name: _dims_spanned(name, x, output, axis) for name, x in tensors.items()}
+    wanted = _placements_of_output(mesh, tensors, dims)
 
-    across = [i for i, p in enumerate(final) if isinstance(p, Shard) and p.dim == axis]
-    adds_totals = op.adds_totals and across and arguments["offsets"] is None
+    # The dimensions of the mesh that cut the scanned axis.
+    cuts = [i for i, p in enumerate(wanted) if isinstance(p, Shard) and p.dim == axis]
+    adds_totals = bool(cuts) and op.name == "cumsum" and not tensors.keys() & _BOUNDARIES
     working = tuple(
-        Replicate() if i in across and not adds_totals else p for i, p in enumerate(final)
+        Replicate() if i in cuts and not adds_totals else p for i, p in enumerate(wanted)
     )
 
-    for name, x in tensors.items():
-        spec = x._spec if isinstance(x, DTensor) else _spec(mesh, (Replicate(),) * mesh.ndim, x)
-        local = x._local_tensor if isinstance(x, DTensor) else x
-        arguments[name] = _move(local, spec, _placements_of_operand(working, dims[name]))
-    if adds_totals:
-        assert axis is not None
-        results = sharded_cumsum(arguments, axis, whole.dtype, mesh, across)
+    if mesh.get_coordinate() is None:  # This rank holds no part.
+        parts = [torch.empty(0, dtype=x.dtype, device=mesh.device_type) for x in wholes]
     else:
-        results = overload(**arguments)
+        for name, x in tensors.items():
+            arguments[name] = _local_part(x, mesh, _project(working, dims[name]))
+        if adds_totals:
+            parts = sharded_cumsum(arguments, wholes, mesh, cuts)
+        else:
+            parts = _as_list(overload(**arguments))
 
-    def finish(local: Tensor, whole: Tensor) -> DTensor:
-        return _wrap(_move(local, _spec(mesh, working, whole), final), mesh, final, whole)
-
-    return tree_map(finish, results, wholes)
-
-
-def _cache_graphs_by_rank() -> None:
-    """A traced graph holds its rank's place, but torch's cache keys leave that out.
-
-    Ranks that share a cache would run each other's graphs. Dynamo comes here before it makes a key.
-    """
-    config: Any = getattr(torch.compiler, "config", None)  # Older releases cache no such graphs.
-    suffix = f" rank {torch.distributed.get_rank()}"
-    if hasattr(config, "cache_key_tag") and not config.cache_key_tag.endswith(suffix):
-        config.cache_key_tag += suffix
+    results = []
+    for i, (part, whole) in enumerate(zip(parts, wholes, strict=True)):
+        name = "final" if i > 0 and "return_final" in arguments else "output"
+        spanned = _dims_spanned(name, whole, output, axis)
+        now, then = _project(working, spanned), _project(wanted, spanned)
+        if now != then and mesh.get_coordinate() is not None:
+            part = _local_part(_from_part(part, mesh, now, whole), mesh, then)
+        results.append(_from_part(part, mesh, then, whole))
+    return results[0] if len(results) == 1 else tuple(results)
 
 
 def _common_mesh(op: Op, tensors: dict[str, Tensor]) -> DeviceMesh:
@@ -77,11 +72,7 @@ def _common_mesh(op: Op, tensors: dict[str, Tensor]) -> DeviceMesh:
         if isinstance(x, DTensor):
             if x.device_mesh != mesh:
                 raise RuntimeError(f"{op.name}: operands are on both {mesh} and {x.device_mesh}")
-        elif (
-            x.dim() > 0
-            and name != "offsets"
-            and not DTensor._op_dispatcher._allow_implicit_replication
-        ):
+        elif x.dim() > 0 and name not in _BOUNDARIES and not replicates_implicitly():
             raise RuntimeError(
                 f"{op.name}: {name} is a plain tensor but another operand is a DTensor; "
                 "convert it with DTensor.from_local"
@@ -89,34 +80,36 @@ def _common_mesh(op: Op, tensors: dict[str, Tensor]) -> DeviceMesh:
     return mesh
 
 
-def _whole_results(overload: OpOverload, arguments: dict[str, Any]) -> Any:
+def _whole_results(overload: OpOverload, arguments: dict[str, Any]) -> list[Tensor]:
     """Meta tensors like the results. Bad arguments raise here, on every rank, before any waits."""
-    with _disable_current_modes():
-        return overload(
-            **{
-                name: torch.empty(x.shape, dtype=x.dtype, device="meta")
-                if isinstance(x, Tensor)
-                else x
-                for name, x in arguments.items()
-            }
-        )
+    with untraced():
+        stand_ins = {
+            name: torch.empty(x.shape, dtype=x.dtype, device="meta") if isinstance(x, Tensor) else x
+            for name, x in arguments.items()
+        }
+        return _as_list(overload(**stand_ins))
 
 
-def _result_dims(name: str, x: Tensor, whole: Tensor, axis: int | None) -> list[int | None]:
-    """For each dimension of x, the one of the result that it spans, if any."""
-    if name == "offsets":
-        return [None]
-    dims = list(range(whole.dim()))
-    if name == "initial" and axis is not None and x.dim() < whole.dim():
-        dims.remove(axis)
+def _as_list(results: Any) -> list[Tensor]:
+    return [results] if isinstance(results, Tensor) else list(results)
+
+
+def _dims_spanned(name: str, x: Tensor, output: Tensor, axis: int | None) -> Dims:
+    if name == "offsets" or output.dim() == 0:
+        return [None] * x.dim()
+    # A state either lacks the scanned axis, or has one entry per segment along it.
+    is_state = name in ("initial", "final")
+    dims = [
+        d for d in range(output.dim()) if not (is_state and d == axis and x.dim() < output.dim())
+    ]
     return [
-        d if size == whole.size(d) and (name, d) != ("initial", axis) else None
+        d if size == output.size(d) and not (is_state and d == axis) else None
         for size, d in zip(x.shape, dims[len(dims) - x.dim() :], strict=True)
     ]
 
 
-def _placements_of_result(
-    mesh: DeviceMesh, tensors: dict[str, Tensor], dims: dict[str, list[int | None]]
+def _placements_of_output(
+    mesh: DeviceMesh, tensors: dict[str, Tensor], dims: dict[str, Dims]
 ) -> Placements:
     """Along each dimension of the mesh, the first operand that is plainly sharded decides."""
     placements: list[Placement] = [Replicate()] * mesh.ndim
@@ -127,32 +120,22 @@ def _placements_of_result(
     return tuple(placements)
 
 
-def _placements_of_operand(of_result: Placements, dims: Sequence[int | None]) -> Placements:
+def _project(of_output: Placements, dims: Dims) -> Placements:
+    """The placements of a tensor whose parts line up with those of the output."""
     return tuple(
         Shard(dims.index(p.dim)) if isinstance(p, Shard) and p.dim in dims else Replicate()
-        for p in of_result
+        for p in of_output
     )
 
 
-def _spec(mesh: DeviceMesh, placements: Placements, whole: Tensor) -> DTensorSpec:
-    strides = make_contiguous_strides_for(whole.shape)
-    return DTensorSpec(mesh, placements, TensorMeta(whole.shape, tuple(strides), whole.dtype))
+def _local_part(x: Tensor, mesh: DeviceMesh, placements: Placements) -> Tensor:
+    if not isinstance(x, DTensor):
+        if all(placement.is_replicate() for placement in placements):
+            return x
+        x = DTensor.from_local(x, mesh)
+    return (x if x.placements == placements else x.redistribute(mesh, placements)).to_local()
 
 
-def _move(local: Tensor, spec: DTensorSpec, placements: Placements) -> Tensor:
-    target = DTensorSpec(spec.mesh, placements, spec.tensor_meta)
-    return local if target == spec else redistribute_local_tensor(local, spec, target)
-
-
-def _nothing(whole: Tensor, mesh: DeviceMesh) -> Tensor:
-    return torch.empty(0, dtype=whole.dtype, device=mesh.device_type)
-
-
-def _wrap(local: Tensor, mesh: DeviceMesh, placements: Placements, whole: Tensor) -> DTensor:
-    return DTensor(local.contiguous(), _spec(mesh, placements, whole), requires_grad=False)
-
-
-# A strategy from `register_sharding` could not exchange totals, or take plain offsets.
-DTensor._op_dispatcher._custom_op_handlers.update(
-    {overload: partial(_run, op) for op in OPS for overload in op.ours}
-)
+def _from_part(part: Tensor, mesh: DeviceMesh, placements: Placements, whole: Tensor) -> DTensor:
+    shape, stride = whole.shape, whole.stride()
+    return DTensor.from_local(part.contiguous(), mesh, placements, shape=shape, stride=stride)

@@ -10,7 +10,8 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from torch_ext.graph.table import Op, named_arguments
+from torch_ext._compat.schemas import named_arguments
+from torch_ext.graph.table import Op
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -46,12 +47,13 @@ class Scan:
     def _axis(self) -> int | None:
         """None where flips and shifts cannot be folded in."""
         dim, rank = self.options["dim"], self.source.meta["val"].dim()
-        foldable = isinstance(dim, int) and rank > 0 and self.options["offsets"] is None
-        return dim % rank if foldable else None
+        # Offsets, a reset mask and an initial state would have to be flipped or shifted too.
+        has_more_operands = any(isinstance(value, Node) for value in self.options.values())
+        return None if has_more_operands or rank == 0 else dim % rank
 
     def _absorb_cast(self) -> bool:
         cast = self.source
-        if "dtype" not in self.options or not _is_private(cast):
+        if "dtype" not in self.options or not _has_one_user(cast):
             return False
         if cast.target is not prims.convert_element_type.default:
             return False
@@ -70,7 +72,7 @@ class Scan:
 
     def _absorb_flips(self) -> bool:
         before, after = self.source, _only_user(self.result)
-        if after is None or not _is_private(before):
+        if after is None or not _has_one_user(before):
             return False
         axes = _flipped_axes(before)
         if self._axis not in axes or axes != _flipped_axes(after):
@@ -142,7 +144,7 @@ class _Resize:
 
 
 def _upstream(node: Node, read: Callable[[Node], _Resize | None]) -> Iterator[_Resize]:
-    while _is_private(node) and (resize := read(node)):
+    while _has_one_user(node) and (resize := read(node)):
         yield resize
         node = resize.source
 
@@ -198,8 +200,7 @@ def _only_user(node: Node) -> Node | None:
     return users[0] if len(users) == 1 and has_values(node) and has_values(users[0]) else None
 
 
-def _is_private(node: Node) -> bool:
-    """Whether a chain of such nodes leads to the scan and nowhere else."""
+def _has_one_user(node: Node) -> bool:
     return _only_user(node) is not None
 
 

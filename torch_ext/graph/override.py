@@ -1,8 +1,12 @@
 """Routes torch's own functions to our kernels."""
 
 import functools
+import sys
 import threading
 
+from torch import Tensor
+
+from torch_ext._compat.tracing import is_plain, unwrapped
 from torch_ext._extension import _C, build_info
 from torch_ext.graph.table import OPS
 
@@ -44,4 +48,14 @@ def _add_overrides() -> None:
     devices = ["CPU"] if build_info.gpu == "none" else ["CPU", "CUDA"]
     for op in OPS:
         if op.in_torch:
-            _C.add_override(op.name, devices)
+            _C.add_override(op.name, devices, _has_rule)
+
+
+def _has_rule(x: Tensor) -> bool:
+    """Other subclasses know only torch's ops. Those reach our kernels once they have unwrapped."""
+    x = unwrapped(x)
+    return is_plain(x) or is_dtensor(x)
+
+
+def is_dtensor(x: Tensor) -> bool:
+    return type(x) is getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)

@@ -1,29 +1,23 @@
-"""Swaps our ops for torch's in FX graphs, where ours are faster."""
+"""Swaps our ops for torch's in Inductor's graphs, and fuses scans with the ops around them."""
 
 import operator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch._subclasses import FakeTensor
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from torch_ext._compat.schemas import OpOverload, named_arguments
+from torch_ext._extension import build_info
 from torch_ext.graph.fusion import Scan, has_values, values_of
-from torch_ext.graph.gains import has_kernel
-from torch_ext.graph.table import OPS, Op, named_arguments
+from torch_ext.graph.table import OPS, Op
 
 aten = torch.ops.aten
 
-_SWAPPED = [op for op in OPS if op.gain is not None]
-_BY_TARGET = {target: op for op in _SWAPPED for target in (op.theirs, op.ours[0])}
-# The ways in which Dynamo records a call; a method is its name.
-_BY_SPELLING = {
-    spelling: op
-    for op in _SWAPPED
-    for spelling in (op.name, getattr(torch, op.name), op.theirs, op.theirs.overloadpacket)
-    if op.swaps_derivative
+# Torch's lcm stays, because ours raises where that one wraps.
+_BY_TARGET = {
+    target: op for op in OPS if op.in_torch and op.name != "lcm" for target in (op.theirs, op.ours)
 }
 _READS_STORAGE = (
     aten.as_strided.default,
@@ -33,21 +27,14 @@ _READS_STORAGE = (
 )
 
 
-def swap_before_autograd(graph: Graph) -> None:
-    """Rewrites Dynamo's graph, so that the backward graph is traced from our derivatives."""
-    for node in graph.nodes:
-        op = _BY_SPELLING.get(node.target) if node.op in ("call_function", "call_method") else None
-        if op is None or not node.kwargs.keys() <= {"input", "dim", "dtype"}:
-            continue
-        given = {**dict(zip(("input", "dim"), node.args, strict=False)), **node.kwargs}
-        source, dim = given.pop("input"), given.pop("dim", None)
-        x = source.meta.get("example_value")
-        if type(x) is not FakeTensor or not x.requires_grad or not isinstance(dim, int):
-            continue
-        # Torch's derivatives take several more passes, which outweighs any loss going forward.
-        if has_kernel(x.device) and _evaluate(op.ours[0], (x, dim), given) is not None:
-            node.op, node.target = "call_function", op.ours[0]
-            node.args, node.kwargs = (source, dim), given
+def should_swap(op: Op, x: Tensor, for_derivative: bool = False) -> bool:
+    """On the CPU always, so that no result depends on which sizes a graph was compiled for.
+
+    For a GPU, Inductor writes a scan of real numbers itself, fused with the ops around it.
+    """
+    if x.is_cuda and build_info.gpu != "none":
+        return op.is_elementwise or x.is_complex() or for_derivative
+    return x.is_cpu
 
 
 def rewrite(graph: Graph) -> None:
@@ -56,7 +43,7 @@ def rewrite(graph: Graph) -> None:
         op = _BY_TARGET.get(node.target) if node.op == "call_function" else None
         if op is None or not node.users or not has_values(node):
             continue
-        if op.family == "scan":
+        if not op.is_elementwise:
             _rewrite_scan(op, node)
         elif node.target is op.theirs:
             _rewrite_elementwise(op, node)
@@ -70,71 +57,72 @@ def _rewrite_elementwise(op: Op, node: Node) -> None:
         not isinstance(x, Tensor) or (x.dim() == 0 and x.dtype != result.dtype) for x in operands
     ):
         return
-    if has_kernel(result.device) and op.gain and op.gain.is_large(result):
-        _replace(node, node, op.ours[0], node.args, {})
+    if should_swap(op, result):
+        _replace(node, node, op.ours, node.args, {}, may_copy=True)
 
 
 def _rewrite_scan(op: Op, node: Node) -> None:
-    assert op.gain is not None
-    options = named_arguments(op.ours[0], node.args, node.kwargs)
+    options = named_arguments(op.ours, node.args, node.kwargs)
     source, values = options.pop("x"), values_of(node)
-    plain = Scan(op, source, node, options)
-    candidates = [plain] if node.target is op.theirs else []
+    if node.target is op.theirs and not should_swap(op, source.meta["val"]):
+        return
+
+    def replace_by(scan: Scan, may_copy: bool) -> bool:
+        flags = {name: value for name, value in scan.options.items() if name != "dim" and value}
+        return _replace(node, scan.result, op.ours, (scan.source, options["dim"]), flags, may_copy)
+
     if values is not None:
         fused = Scan(op, source, values, dict(options))
         fused.absorb_neighbours()
-        if fused.source is not source or fused.result is not values:
-            candidates.insert(0, fused)
-    for scan in candidates:
-        x, dim = scan.source.meta["val"], scan.options["dim"]
-        # For torch's scan, Inductor widens a mask as it computes it. It stores bools far slower.
-        stores_bools = x.dtype == torch.bool and scan.source.op != "placeholder"
-        if node.target is op.theirs and (
-            stores_bools or not op.gain.on_scan(x, dim, scan is not plain)
-        ):
-            continue
-        flags = {name: value for name, value in scan.options.items() if name != "dim" and value}
-        if _replace(node, scan.result, op.ours[0], (scan.source, dim), flags):
+        has_absorbed = fused.source is not source or fused.result is not values
+        if has_absorbed and replace_by(fused, may_copy=False):
             return
+    if node.target is op.theirs:
+        replace_by(Scan(op, source, node, options), may_copy=True)
 
 
 def _replace(
-    at: Node, old: Node, target: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+    at: Node, old: Node, target: OpOverload, args: Any, kwargs: dict[str, Any], may_copy: bool
 ) -> bool:
     """Puts a call in the place of `at`, to stand for `old`, if its result can."""
-    value = _evaluate(target, *map_arg((args, kwargs), lambda node: node.meta["val"]))
-    if value is None or not _can_stand_for(_first(value), old):
+    value = _evaluate(target, args, kwargs)
+    if value is None:
+        return False
+    ours, theirs = _first(value), _first(old.meta["val"])
+    if ours.dtype != theirs.dtype or not statically_known_true(sym_eq(ours.shape, theirs.shape)):
+        return False
+    # Inductor gives the graph's outputs, and the inputs of ops that care, the strides they had.
+    layouts = [(*x.stride(), x.storage_offset()) for x in (ours, theirs)]
+    needs_copy = not statically_known_true(sym_eq(*layouts)) and _storage_is_read(old)
+    if needs_copy and not (may_copy and isinstance(value, Tensor)):
         return False
     with at.graph.inserting_before(at):
-        new = _insert(at, target, args, kwargs, value)
+        new = _insert(at, target, args, kwargs)
         if isinstance(old.meta["val"], Tensor) and not isinstance(value, Tensor):
-            new = _insert(at, operator.getitem, (new, 0), {}, value[0])
+            new = _insert(at, operator.getitem, (new, 0), {})
+        if needs_copy:
+            order = theirs.dim_order()
+            new = _insert(at, aten.permute.default, (new, order), {})
+            new = _insert(
+                at, aten.clone.default, (new,), {"memory_format": torch.contiguous_format}
+            )
+            new = _insert(at, aten.permute.default, (new, [*map(order.index, sorted(order))]), {})
     old.replace_all_uses_with(new)
     _erase_unused(old)
     return True
 
 
-def _evaluate(target: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+def _evaluate(target: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The fake result, or None where our op refuses what torch's took: a rare dtype, say."""
+    args, kwargs = map_arg((args, kwargs), lambda node: node.meta["val"])
     try:
-        with args[0].fake_mode:
-            return target(*args, **kwargs)
+        return target(*args, **kwargs)
     except (TypeError, RuntimeError):
         return None
 
 
 def _first(value: Any) -> Tensor:
     return value if isinstance(value, Tensor) else value[0]
-
-
-def _can_stand_for(new: Tensor, node: Node) -> bool:
-    old = _first(node.meta["val"])
-    if new.dtype != old.dtype or not statically_known_true(sym_eq(new.shape, old.shape)):
-        return False
-    layouts = [(*x.stride(), x.storage_offset()) for x in (new, old)]
-    # A slice becomes a tensor of its own. Inductor gives the graph's outputs, and the inputs of
-    # ops that care, the strides that they had.
-    return statically_known_true(sym_eq(*layouts)) or not _storage_is_read(node)
 
 
 def _storage_is_read(node: Node) -> bool:
@@ -148,19 +136,19 @@ def _is_view(node: Node) -> bool:
     return node.target is operator.getitem or getattr(node.target, "is_view", False)
 
 
-def _insert(at: Node, target: Any, args: Any, kwargs: dict[str, Any], value: Any) -> Node:
+def _insert(at: Node, target: Any, args: Any, kwargs: dict[str, Any]) -> Node:
     node = at.graph.call_function(target, args, kwargs)
-    node.meta.update(at.meta, val=value)
+    node.meta.update(at.meta, val=_evaluate(target, args, kwargs))
     for stale in ("tensor_meta", "eager_input_vals"):
         node.meta.pop(stale, None)
     return node
 
 
 def _erase_unused(node: Node) -> None:
-    if node.users or node.op != "call_function" or node.is_impure() or node._erased:
-        return
-    inputs = node.all_input_nodes
-    node.graph.erase_node(node)
-    for source in inputs:
-        if isinstance(source.meta.get("val"), Tensor | tuple | list):
-            _erase_unused(source)
+    pending = {node}
+    while pending:
+        node = pending.pop()
+        is_tensors = isinstance(node.meta.get("val"), Tensor | tuple | list)
+        if is_tensors and not node.users and node.op == "call_function" and not node.is_impure():
+            pending.update(node.all_input_nodes)
+            node.graph.erase_node(node)

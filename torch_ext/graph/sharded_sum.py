@@ -6,61 +6,67 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from torch_ext._extension import _C
 
 
 def sharded_cumsum(
-    arguments: dict[str, Any],
-    axis: int,
-    dtype: torch.dtype,
-    mesh: DeviceMesh,
-    mesh_dims: Sequence[int],
-) -> Tensor:
-    """This rank's part of the result. `mesh_dims` are those that shard the axis."""
-    x, exclusive, reverse = arguments["x"], arguments["exclusive"], arguments["reverse"]
+    arguments: dict[str, Any], wholes: Sequence[Tensor], mesh: DeviceMesh, cuts: Sequence[int]
+) -> list[Tensor]:
+    """This rank's parts of the results that `wholes` describe: the output, and maybe `final`.
+
+    `cuts` are the dimensions of the mesh that shard the scanned axis.
+    """
+    x, dim, exclusive, reverse = (arguments[name] for name in ("x", "dim", "exclusive", "reverse"))
+    dtype = wholes[0].dtype
     if arguments["dtype"] is not None:
         x = x.to(dtype)
     # Totals stay in the accumulator's type, so that they lose nothing that one scan would keep.
-    wide = _accumulator(dtype, x.device)
-    sums = torch.ops.torch_ext.cumsum.default(x, axis, exclusive, reverse, None, wide)
+    wide = accumulator_dtype(dtype, x.device)
+    sums = torch.ops.torch_ext.cumsum.default(x, dim, exclusive, reverse, None, wide)
 
-    if x.size(axis) == 0:
-        total = sums.sum(axis, keepdim=True)
+    if x.size(dim) == 0:
+        total = sums.sum(dim, keepdim=True)
     else:
         end = 0 if reverse else -1
-        total = sums.narrow(axis, end, 1)
+        total = sums.narrow(dim, end, 1)
         if exclusive:
-            total = total + x.narrow(axis, end, 1).to(wide)
+            total = total + x.narrow(dim, end, 1).to(wide)
 
-    totals, place = _gather(total, mesh, mesh_dims)
-    earlier = totals[place + 1 :].flip(0) if reverse else totals[:place]
-    if earlier.size(0) > 0:
+    totals, place = _gather(total, mesh, cuts)
+    if reverse:
+        totals, place = totals[::-1], len(totals) - 1 - place
+    if (initial := arguments.get("initial")) is not None:
+        shape = total.shape if initial.dim() == x.dim() else total.squeeze(dim).shape
+        initial = initial.to(x.device, wide).expand(shape).reshape(total.shape)
+        totals, place = [initial, *totals], place + 1
+    if place > 0:
         # One by one, each carry is exactly the last output of the rank before, so that sums of
         # non-negative values never decrease.
-        sums.add_(sum(earlier[1:], start=earlier[0]))
+        sums.add_(sum(totals[1:place], start=totals[0]))
+
+    finals = [sum(totals[1:], start=totals[0]).squeeze(dim).to(final.dtype) for final in wholes[1:]]
     if wide == dtype:
-        return sums
-    result = torch.empty_like(sums, dtype=dtype)
-    _C.prefer_huge_pages(result)
-    return result.copy_(sums)
+        return [sums, *finals]
+    output = torch.empty_like(sums, dtype=dtype)
+    _C.prefer_huge_pages(output)
+    return [output.copy_(sums), *finals]
 
 
-def _accumulator(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+def accumulator_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     if not dtype.is_floating_point and not dtype.is_complex:
         return torch.int64
-    return torch.promote_types(dtype, torch.float64 if device.type == "cpu" else torch.float32)
+    has_doubles = device.type in ("cpu", "cuda")
+    return torch.promote_types(dtype, torch.float64 if has_doubles else torch.float32)
 
 
-def _gather(total: Tensor, mesh: DeviceMesh, mesh_dims: Sequence[int]) -> tuple[Tensor, int]:
-    """Stacks every shard's total in the shards' order, and tells which one is this rank's."""
-    collectives = torch.ops._c10d_functional
-    totals, place = total.contiguous()[None], 0
-    if total.is_complex():
-        totals = torch.view_as_real(totals)
-    for mesh_dim in reversed(mesh_dims):
-        group = mesh.get_group(mesh_dim)
-        place += mesh.get_local_rank(mesh_dim) * totals.size(0)
-        totals = collectives.all_gather_into_tensor(totals, group.size(), group.group_name)
-        totals = collectives.wait_tensor(totals)
-    return torch.view_as_complex(totals) if total.is_complex() else totals, place
+def _gather(total: Tensor, mesh: DeviceMesh, cuts: Sequence[int]) -> tuple[list[Tensor], int]:
+    """Every shard's total in the shards' order, and which of them is this rank's."""
+    mine = (torch.view_as_real(total) if total.is_complex() else total).contiguous()[None]
+    placements = [Shard(0) if i in cuts else Replicate() for i in range(mesh.ndim)]
+    totals = DTensor.from_local(mine, mesh, placements).full_tensor()
+    place = 0
+    for i in cuts:
+        place = place * mesh.size(i) + mesh.get_local_rank(i)
+    return list(torch.view_as_complex(totals) if total.is_complex() else totals), place

@@ -1,93 +1,65 @@
-"""The table of ops that drives the compile backend, the override, ONNX export and DTensor."""
+"""The table of ops behind the compile backend, the override, ONNX, DTensor and jagged tensors.
+
+All else that those need is read from each op's schema, where arguments have the same names.
+"""
 
 from dataclasses import dataclass
 from math import inf
-from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
-from torch_ext._extension import build_info
-from torch_ext.graph.gains import Gain
+from torch_ext._compat.schemas import OpOverload, argument_names
+from torch_ext._extension import _C  # noqa: F401 (registers the ops)
 
 
 @dataclass(frozen=True)
 class Op:
     name: str
-    family: str
-    # The overloads that reach a traced graph. The others are written in terms of these.
-    overloads: tuple[str, ...] = ("default",)
-    # Whether torch has an op of this name, for which this one can stand in.
-    in_torch: bool = False
-    # Where a compiled graph gains by the swap. None: never swap.
-    gain: Gain | None = None
-    # Whether to swap it in before autograd, at any size, for the sake of its derivative.
-    swaps_derivative: bool = False
-    # What an exclusive scan starts with.
-    identity: float | None = None
-    # The function in torch_ext.onnx that writes it in standard operators.
-    onnx: str | None = None
-    # The axis along which it reads, where no `dim` argument says so. None: it is elementwise.
-    axis: int | None = None
-    # Whether shards along that axis need only each other's totals.
-    adds_totals: bool = False
+    identity: float | None = None  # What an exclusive scan starts with.
 
     @property
-    def ours(self) -> tuple[OpOverload, ...]:
+    def overloads(self) -> list[OpOverload]:
         packet = getattr(torch.ops.torch_ext, self.name)
-        return tuple(getattr(packet, overload) for overload in self.overloads)
+        return [getattr(packet, overload) for overload in packet.overloads()]
+
+    @property
+    def traced(self) -> list[OpOverload]:
+        """The overloads that reach a traced graph. The others are written in terms of these."""
+        composite = torch.DispatchKey.CompositeImplicitAutograd
+        return [op for op in self.overloads if not op.has_kernel_for_dispatch_key(composite)]
+
+    @property
+    def ours(self) -> OpOverload:
+        return getattr(torch.ops.torch_ext, self.name).default
 
     @property
     def theirs(self) -> OpOverload:
         return getattr(torch.ops.aten, self.name).default
 
+    @property
+    def in_torch(self) -> bool:
+        return hasattr(torch.ops.aten, self.name)
 
-_WITH_NUMBER = ("default", "Tensor_Scalar")
-_SUMS = Gain(4096, {torch.float64: (0, 64), torch.complex64: (0, 127), torch.complex128: (0, inf)})
-_PRODUCTS = Gain(
-    4096,
-    {
-        torch.float32: (0, 16),
-        torch.float64: (0, 511),
-        torch.int64: (16, inf),
-        torch.complex64: (0, 8),
-        torch.complex128: (0, 127),
-    },
-)
-_EXTREMA = Gain(4096, {torch.int32: (32, inf), torch.int64: (64, 256)})
+    @property
+    def is_elementwise(self) -> bool:
+        """Any other op reads along `dim`, or if it has none, along the last dimension."""
+        return argument_names(self.ours) == ["a", "b", "dtype"]
+
+
 _ALL = (
-    Op("gcd", "gcd", _WITH_NUMBER, in_torch=True, gain=Gain(256), onnx="gcd"),
-    # Never swapped into a graph: it raises where torch's wraps.
-    Op("lcm", "gcd", _WITH_NUMBER, in_torch=True, onnx="lcm"),
-    Op("cumsum", "scan", in_torch=True, gain=_SUMS, identity=0, onnx="cumsum", adds_totals=True),
-    Op("cumprod", "scan", in_torch=True, gain=_PRODUCTS, swaps_derivative=True, identity=1),
-    Op(
-        "logcumsumexp",
-        "scan",
-        in_torch=True,
-        gain=Gain(256),
-        swaps_derivative=True,
-        identity=-inf,
-    ),
-    Op("cummax", "scan", in_torch=True, gain=_EXTREMA),
-    Op("cummin", "scan", in_torch=True, gain=_EXTREMA),
-    Op("linear_scan", "scan"),
-    Op("lengths_to_offsets", "scan", onnx="lengths_to_offsets", axis=-1),
-    Op("_recurrence", "scan"),
-    Op("_softmax_sum", "scan"),
-    Op("_softmax_correction", "scan"),
-    Op("_record_sum", "scan"),
+    Op("gcd"),
+    Op("lcm"),
+    Op("cumsum", identity=0),
+    Op("cumprod", identity=1),
+    Op("logcumsumexp", identity=-inf),
+    Op("cummax"),
+    Op("cummin"),
+    Op("linear_scan"),
+    Op("lengths_to_offsets"),
+    Op("_recurrence"),
+    Op("_softmax_sum"),
+    Op("_softmax_correction"),
+    Op("_record_sum"),
 )
-OPS = tuple(op for op in _ALL if op.family in build_info.families)
-
-
-def named_arguments(
-    overload: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> dict[str, Any]:
-    """All of a call's arguments by name, in the schema's order, with defaults filled in."""
-    return {
-        argument.name: args[i]
-        if i < len(args)
-        else kwargs.get(argument.name, argument.default_value)
-        for i, argument in enumerate(overload._schema.arguments)
-    }
+# A build may leave out a family of ops.
+OPS = tuple(op for op in _ALL if hasattr(torch.ops.torch_ext, op.name))
