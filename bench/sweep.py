@@ -81,9 +81,9 @@ def _draw_names(rng: random.Random, interface: str, backward: bool, quick: bool)
         name
         for name, op in PUBLIC_OPS.items()
         if (name in SCAN_DTYPES or not backward)
-        and (interface != "out=" or (hasattr(op.ours[0].overloadpacket, "out") and not backward))
+        and (interface != "out=" or (hasattr(op.ours.overloadpacket, "out") and not backward))
         and (interface != "override" or op.in_torch)
-        and (interface != "backend" or op.gain)
+        and (interface != "backend" or (op.in_torch and op.name != "lcm"))
     ]
     count = len(names) if quick else CALLS[interface] // (3 if backward else 1)
     return (rng.sample(names, len(names)) * count)[:count]
@@ -152,7 +152,7 @@ def _reference(job: Job, backward: bool) -> tuple[Tensor, ...]:
     if backward:
         return backward_of(idiom, *tensors)()
     values = values_of(idiom(*tensors))
-    return (values.abs() if PUBLIC_OPS[job.name].family == "gcd" else values,)
+    return (values.abs() if PUBLIC_OPS[job.name].is_elementwise else values,)
 
 
 def _compare(name: str, result: Any, expected: tuple[Tensor, ...], backward: bool) -> None:
