@@ -1,13 +1,17 @@
 import math
+from functools import partial
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
 import torch_ext
+from torch_ext._extension import build_info
 
 
 class Model(torch.nn.Module):
@@ -30,8 +34,12 @@ def export(function, *inputs, **options):
     return model
 
 
+def session_of(model):
+    return onnxruntime.InferenceSession(model.SerializeToString())
+
+
 def run(model, *inputs):
-    session = onnxruntime.InferenceSession(model.SerializeToString())
+    session = session_of(model) if isinstance(model, onnx.ModelProto) else model
     feed = {i.name: x.numpy() for i, x in zip(session.get_inputs(), inputs, strict=True)}
     return [torch.from_numpy(y) for y in session.run(None, feed)]
 
@@ -69,6 +77,98 @@ def test_scans_of_other_types():
     assert_close(run(export(scans, *inputs), *inputs), scans(*inputs))
 
 
+def every_option(name, x, gates, reset, offsets, states):
+    """Calls along the middle axis of x, which has one entry of `states` per segment."""
+    scan, is_extremum = getattr(torch_ext, name), name in ("cummax", "cummin")
+    choices = [{}, {"reset": reset}, {"offsets": offsets}, {"reset": reset[0], "offsets": offsets}]
+    if not is_extremum:
+        choices += [
+            {"initial": 0.1},
+            {"initial": states[:, 0], "reset": reset},
+            {"initial": states, "offsets": offsets},
+        ]
+    results = []
+    for i, options in enumerate([*choices, choices[-1]]):
+        options = options | {"reverse": i % 3 == 1 or i == len(choices)}
+        if not is_extremum:
+            options["return_final"] = i > 0
+        if name == "linear_scan":
+            results.append(scan(gates if i % 3 else 0.9, x, 1, **options))
+        else:
+            results.append(
+                scan(x, -2, **options, **({} if is_extremum else {"exclusive": i % 2 == 1}))
+            )
+    return tree_leaves(results)
+
+
+def inputs_of(*lengths, batch=2):
+    x, gates = torch.randn(batch, sum(lengths), 3), torch.rand(sum(lengths), 1)
+    offsets = torch_ext.lengths_to_offsets(torch.tensor(lengths, dtype=torch.int32))
+    reset = torch.rand(batch, sum(lengths), 1) < 0.2
+    return x, gates, reset, offsets, torch.randn(batch, len(lengths), 3, dtype=torch.float64)
+
+
+@pytest.mark.parametrize(
+    "name", ["cumsum", "cumprod", "logcumsumexp", "cummax", "cummin", "linear_scan"]
+)
+def test_every_scan_matches_at_other_lengths(name):
+    free = torch.export.Dim.DYNAMIC
+    sizes = ({1: free}, {0: free}, {1: free}, {0: free}, {1: free})
+    scans = partial(every_option, name)
+    session = session_of(export(scans, *inputs_of(2, 0, 5, 1), dynamic_shapes=(sizes,)))
+    for lengths in [(0, 4, 0, 0, 30, 1, 0), (1,), (0, 0)]:
+        inputs = inputs_of(*lengths)
+        if sum(lengths) > 30:
+            inputs[0][0, 5:12, 0] = torch.tensor(
+                [-math.inf, -math.inf, 1, 1, math.nan, 0, math.inf]
+            )
+            inputs[0][1, :3, 1] = inputs[1][4] = -math.inf
+        assert_close(run(session, *inputs), scans(*inputs), equal_nan=True)
+
+
+def test_other_dtypes_and_shapes_in_a_loop():
+    def scans(n, half, number, near_zero):
+        results = [
+            torch_ext.cumprod(n, 1, dtype=torch.int8, initial=3, return_final=True),
+            torch_ext.cumsum(n, 0, reset=n > 3, initial=2**53 + 1, return_final=True),
+            torch_ext.cummin(n * 2**40, 1, reverse=True),
+            torch_ext.cummax(n > 3, 0),
+            torch_ext.linear_scan(0.99, half, 0, dtype=torch.float32),
+            torch_ext.linear_scan(n > 2, half[:4], 1, initial=number),
+            torch_ext.cumprod(number, 0, exclusive=True, return_final=True),
+            torch_ext.cummax(number, -1),
+            torch_ext.logcumsumexp(near_zero, 0) * 1e22,
+        ]
+        return tree_leaves(results)
+
+    inputs = torch.randint(1, 9, (3, 4)), torch.rand(500).half(), torch.tensor(2.5)
+    inputs = *inputs, torch.tensor([0.0, -50])
+    assert_close(run(export(scans, *inputs), *inputs), scans(*inputs))
+
+
+@pytest.mark.parametrize("opset, operator", [(18, "Scan"), (26, "CumProd")])
+def test_cumprod_is_the_standard_operator_where_there_is_one(opset, operator):
+    def products(x):
+        plain = torch_ext.cumprod(x, 0, exclusive=True, reverse=True)
+        # The exporter writes amax as a function of opset 18.
+        return [plain.amax(0), *torch_ext.cumprod(x, 1, initial=2.0, return_final=True)]
+
+    x = torch.randn(4, 5)
+    model = export(products, x, opset_version=opset)
+    assert [n.op_type for n in model.graph.node if n.op_type in ("Scan", "CumProd")] == [
+        operator
+    ] * 2
+    assert_close(run(model, x), products(x))
+
+
+def test_a_model_that_needs_converting_to_opset_26_gets_a_scan():
+    def model(x, grid):
+        return [torch_ext.cumprod(F.grid_sample(x, grid, align_corners=True), 2)]
+
+    inputs = torch.rand(1, 1, 3, 3), torch.rand(1, 2, 2, 2)
+    assert_close(run(export(model, *inputs, opset_version=26), *inputs), model(*inputs))
+
+
 def test_gcd_is_a_loop_that_is_exact_at_the_limits():
     sizes = {0: torch.export.Dim.DYNAMIC}
     example = torch.tensor([[4], [6]]), torch.tensor([4, 6, 8])
@@ -103,15 +203,21 @@ def test_gcd_and_lcm_in_their_other_forms():
 @pytest.mark.parametrize(
     "named, function",
     [
-        ("cumsum with offsets", lambda x: torch_ext.cumsum(x, 0, offsets=torch.tensor([0, 1, 3]))),
-        ("logcumsumexp", lambda x: torch_ext.logcumsumexp(x, 0)),
-        ("linear_scan", lambda x: torch_ext.linear_scan(0.5, x, 0)),
+        ("cummax with dtype torch.uint64", lambda x: torch_ext.cummax(x.to(torch.uint64), 0)[0]),
         ("gcd of uint64", lambda x: torch_ext.gcd(x.to(torch.uint64), 6)),
     ],
 )
 def test_the_export_names_what_has_no_standard_form(named, function):
     with pytest.raises(torch.onnx.OnnxExporterError, match=f"torch_ext.{named} has no simple form"):
         export(function, torch.ones(3))
+
+
+@pytest.mark.skipif("selective_scan" not in build_info.families, reason="built without it")
+def test_the_export_names_selective_scan():
+    with pytest.raises(torch.onnx.OnnxExporterError, match="torch_ext.selective_scan"):
+        export(
+            lambda x: torch_ext.selective_scan(x, x[0], x[0, 0, 0], x, x), torch.ones(1, 1, 1, 1)
+        )
 
 
 def test_cumsum_passes_onnxs_own_node_tests():
