@@ -34,7 +34,7 @@ import sys
 sys.modules["torch_ext._compat.implicit_replication"] = None
 sys.modules["torch_ext._compat.inductor"] = None
 assert x.cumsum(0).to_local().tolist() == [1, 2, 3]
-with pytest.raises(NotImplementedError, match="cumsum: torch_ext's rule for DTensor does not load"):
+with pytest.raises(NotImplementedError, match="cumsum: torch_ext's dtensor rule does not load"):
     torch_ext.cumsum(x, 0)
 with pytest.raises(ImportError, match="compile backend needs torch"):
     torch.compile(lambda x: x, backend="torch_ext")

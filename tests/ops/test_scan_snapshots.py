@@ -148,8 +148,7 @@ OverflowError: lengths_to_offsets: the total does not fit int32; pass lengths.lo
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
-@pytest.mark.parametrize("layout", [torch.strided, torch.jagged], ids=str)
-def test_a_nested_tensor_is_refused_by_name(layout):
-    x = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=layout)
+def test_a_strided_nested_tensor_is_refused_by_name():
+    x = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)])
     with pytest.raises((RuntimeError, NotImplementedError), match="cumsum: x is a nested tensor"):
         torch_ext.cumsum(x, 1)
