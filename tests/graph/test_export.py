@@ -1,9 +1,14 @@
+import json
+from pathlib import Path
+
 import pytest
 import torch
 from torch.export import Dim
 from torch.testing import assert_close
 
 import torch_ext
+from torch_ext._compat.version import TORCH
+from torch_ext._extension import build_info
 
 
 class EveryOp(torch.nn.Module):
@@ -16,6 +21,12 @@ class EveryOp(torch.nn.Module):
             *torch_ext.cummax(x, 1, offsets=offsets),
             *torch_ext.cummin(x, 0),
             torch_ext.linear_scan(0.9, x, 1, offsets=offsets),
+            *torch_ext.cumsum(
+                x, 0, reset=x > 1, initial=0.5, return_final=True, dtype=torch.float64
+            ),
+            *torch_ext.linear_scan(
+                x, x, 1, offsets=offsets, return_final=True, dtype=torch.float64
+            ),
             torch_ext.gcd(12, lengths),
             torch_ext.lcm(lengths, offsets[1:], dtype=torch.int64),
         )
@@ -36,8 +47,22 @@ def test_a_saved_program_runs_at_other_sizes(program, tmp_path):
     loaded = torch.export.load(tmp_path / "model.pt2")
     other = inputs(5, 4, 30, 0, 1, 8)
     for form in (loaded, loaded.run_decompositions()):
-        assert form.graph_module.code.count("torch.ops.torch_ext.") == 9
+        assert form.graph_module.code.count("torch.ops.torch_ext.") == 11
         assert_close(form.module()(*other), EveryOp()(*other), rtol=0, atol=0)
+
+
+@pytest.mark.skipif("comm" not in build_info.families, reason="it holds reduce_ranks too")
+def test_a_program_exported_with_release_0_2_0_gives_its_results():
+    stored = {"results.json": ""}
+    program = torch.export.load(
+        Path(__file__).with_name("released") / "0_2_0.pt2", extra_files=stored
+    )
+    expected = [
+        torch.tensor(values, dtype=getattr(torch, dtype.removeprefix("torch.")))
+        for dtype, values in json.loads(stored["results.json"])
+    ]
+    for form in (program, program.run_decompositions()):
+        assert_close(list(form.module()(*program.example_inputs[0])), expected)
 
 
 @pytest.mark.slow
@@ -50,3 +75,6 @@ def test_an_aot_inductor_package_runs_at_other_sizes(program, tmp_path):
     other = inputs(5, 4, 30, 0, 1, 8)
     results = torch._inductor.aoti_load_package(path)(*other)
     assert_close(tuple(results), EveryOp()(*other), rtol=0, atol=0)
+    if TORCH >= (2, 13):
+        with pytest.raises(RuntimeError):
+            torch._inductor.aoti_load_package(path)(other[0], -other[1])
