@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,11 @@ def test_every_build_of_a_release_counts_as_it(version):
 
 def test_torch_still_sorts_a_vendors_build_below_its_release():
     assert TorchVersion("2.11.0a0+abc") < "2.11"
+
+
+def test_versions_are_compared_in_one_place():
+    comparison = re.compile(r"__version__\s*[<>]|[<>]=?\s*torch\.__version__")
+    assert [path for path in PACKAGE.rglob("*.py") if comparison.search(path.read_text())] == []
 
 
 def test_each_subject_names_the_releases_that_need_it():

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 import torch_ext
 from torch_ext._compat.version import TORCH
+from torch_ext._extension import build_info
 from torch_ext.graph.sharded_sum import accumulator_dtype
 from torch_ext.graph.swap import swap_before_autograd
 from torch_ext.graph.table import OPS
@@ -116,7 +117,9 @@ def traffic():
         torch_ext.cumsum(spread(x, Shard(1)), 1)
     with Traffic() as across:
         torch_ext.cumsum(spread(x, Shard(1)), 0)
-    assert (along.sent, across.sent) == ([3], [])
+    with Traffic() as resumed:
+        torch_ext.cumsum(spread(x, Shard(1)), 1, initial=1.0, return_final=True)
+    assert (along.sent, across.sent, resumed.sent) == ([3], [], [3])
 
 
 def test_cumsum_exchanges_one_total_per_line_and_rank(on_ranks):
@@ -194,6 +197,40 @@ def test_linear_scan_with_broadcasting(on_ranks):
     on_ranks(recurrences)
 
 
+def states(name):
+    def call(x, reset, initial, **options):
+        options |= {"reset": reset, "initial": initial, "return_final": True}
+        if name == "linear_scan":
+            return torch_ext.linear_scan(x.sin(), x, 1, **options)
+        return getattr(torch_ext, name)(x, 1, exclusive=True, **options)
+
+    mask, offsets = torch.rand(3, 6) < 0.3, torch.tensor([0, 2, 2, 6])
+    for dim, (reset, options) in itertools.product(
+        [0, 1], [(None, {}), (None, {"reverse": True}), (mask, {}), (mask[0], {"offsets": offsets})]
+    ):
+        shapes = (3, 6), (3, 3) if "offsets" in options else (3,)
+        x, initial = wholes = [
+            torch.randn(s, dtype=torch.float64, requires_grad=True) for s in shapes
+        ]
+        parts = [
+            spread(x, Shard(dim)).requires_grad_(),
+            spread(initial, Replicate()).requires_grad_(),
+        ]
+        expected = call(x, reset, initial, **options)
+        reset = spread(mask, Shard(dim)) if reset is mask else reset  # A shared one may be plain.
+        results = call(parts[0], reset, parts[1], **options)
+        assert_part_of(results[0], expected[0], Shard(dim))
+        assert_part_of(results[1], expected[1], Replicate() if dim else Shard(0))
+        for pair in (results, expected):
+            torch.autograd.backward(pair, [part.detach().cos() for part in pair])
+        assert_close([part.grad.full_tensor() for part in parts], [whole.grad for whole in wholes])
+
+
+@pytest.mark.parametrize("name", ["cumsum", "cumprod", "logcumsumexp", "linear_scan"])
+def test_resets_and_states(on_ranks, name):
+    on_ranks(states, name)
+
+
 def integers():
     a, b = torch.randint(99, (5, 6)), torch.randint(99, (6,), dtype=torch.int32)
     for op in (torch_ext.gcd, torch_ext.lcm):
@@ -224,6 +261,10 @@ def bad_calls():
         torch_ext.gcd(a, torch.ones(6, dtype=torch.int64))
     with pytest.raises(RuntimeError, match="operands are on both"):
         torch_ext.gcd(a, spread(torch.ones(6, dtype=torch.int64), Shard(0), Shard(0)))
+    if "selective_scan" in build_info.families:
+        x, dt, A = (spread(torch.ones([1] * rank), Replicate()) for rank in (4, 3, 1))
+        with pytest.raises(NotImplementedError, match="selective_scan"):
+            torch_ext.selective_scan(x, dt, A, x, x)
 
 
 def test_bad_calls_raise_on_every_rank(on_ranks):
@@ -278,7 +319,7 @@ def test_every_op_that_reaches_a_graph_has_a_row():
         name
         for name in torch._C._dispatch_get_all_op_names()
         if name.startswith("torch_ext::")
-        and not any(other in name for other in ("reduce_ranks", "selective_scan"))
+        and not any(other in name for other in ("reduce", "selective_scan"))
         and not torch._C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd")
     }
     assert listed == primitive

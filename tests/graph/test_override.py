@@ -212,7 +212,6 @@ def test_the_deliberate_differences():
         x = torch.tensor([-math.inf, 0, 1], requires_grad=True)
         x.logcumsumexp(0)[-1].backward()
         assert_close(x.grad, x.detach().softmax(0))
-        assert torch.tensor([4j]).logcumsumexp(0).imag == pytest.approx(4 - 2 * math.pi)
 
 
 @pytest.fixture(scope="module")

@@ -165,6 +165,41 @@ rev ours.cumsum() rev""",
     )
 
 
+def test_nothing_is_flipped_or_shifted_past_a_mask_or_a_state():
+    x, reset, initial = floats(), floats() > 1.05, floats(64)
+
+    def flipped(x, **options):
+        return torch_ext.cumsum(x.flip(0, 1), 1, **options).flip(0, 1)
+
+    def shifted(x, **options):
+        return F.pad(torch_ext.cumprod(x, 1, **options), (1, 0), value=1)[:, :-1]
+
+    def with_final(x):
+        sums, final = torch_ext.cumsum(x.flip(1), 1, return_final=True)
+        return sums.flip(1), final
+
+    graphs = [
+        rewritten(lambda x, r: flipped(x, reset=r), x, reset),
+        rewritten(lambda x, h: flipped(x, initial=h), x, initial),
+        rewritten(lambda x, r: shifted(x, reset=r), x, reset),
+        rewritten(lambda x, h: shifted(x, initial=h), x, initial),
+        rewritten(with_final, x),
+        rewritten(
+            lambda x, r, h: torch_ext.cumsum(x.double(), 1, reset=r, initial=h), x, reset, initial
+        ),
+    ]
+    assert_expected_inline(
+        "\n".join(graphs),
+        """\
+rev ours.cumsum() rev
+rev ours.cumsum() rev
+ours.cumprod() constant_pad_nd slice
+ours.cumprod() constant_pad_nd slice
+rev ours.cumsum(return_final) [0] [1] rev
+ours.cumsum(torch.float64, r_1, h_1)""",
+    )
+
+
 GROW = {
     "pad": lambda x, start: F.pad(x, (1, 0), value=start),
     "cat": lambda x, start: torch.cat([x.new_full((x.size(0), 1), start), x], 1),

@@ -53,7 +53,8 @@ def _swap(op: Op, node: Node) -> None:
 
     target: Any = op.ours
     if is_dtensor(x):
-        placements = (result if isinstance(result, Tensor) else result[0]).placements
+        values: Any = result if isinstance(result, Tensor) else result[0]
+        placements = values.placements
         if any(placement.is_partial() for placement in placements):
             return  # Each rank scans its own terms.
         key_by_rank()

@@ -2,6 +2,9 @@
 
 #include <ATen/ops/real.h>
 #include <c10/core/GradMode.h>
+#if __has_include(<ATen/DTensorState.h>)
+#include <ATen/DTensorState.h>
+#endif
 
 #include "ops/backward_node.h"
 #include "ops/scan/shared/checks.h"
@@ -26,6 +29,10 @@ struct Backward {
     Tensors results(kScanTensors);
     const at::Tensor of_final = call.returns_final ? grads[1] : at::Tensor();
     if (!grads[0].defined() && !of_final.defined()) return results;
+#if __has_include(<ATen/DTensorState.h>)
+    // Beside DTensors, `reset` may be a plain tensor.
+    const at::DTensorAllowImplicitReplication replicate_plain_tensors;
+#endif
     ScanCall whole = call;
     std::copy_n(saved.begin(), kScanTensors, whole.tensors.begin());
     whole.offsets = saved[kOffsets];
