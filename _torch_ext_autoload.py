@@ -49,4 +49,4 @@ def _hide_from_plugin_list() -> None:
             return [name for name in self if name != NAME.upper()]
 
     if tuple(map(int, torch.__version__.split(".")[:2])) <= (2, 13):
-        dist.Backend._plugins = Plugins(dist.Backend._plugins)
+        dist.Backend._plugins = Plugins(dist.Backend._plugins)  # noqa: SLF001

@@ -2,7 +2,7 @@
 
 import torch.distributed
 
-from _torch_ext_autoload import register
+from _torch_ext_autoload import register  # noqa: PLC2701 (our own)
 
 if torch.distributed.is_available():
     from torch_ext.distributed.fixed_order import (

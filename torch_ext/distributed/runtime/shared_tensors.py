@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from _torch_ext_autoload import NAME
+from _torch_ext_autoload import NAME  # noqa: PLC2701 (our own)
 from torch_ext._compat.process_groups import cpu_backend
 
 
