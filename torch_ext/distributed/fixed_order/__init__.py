@@ -8,12 +8,14 @@ import torch
 import torch.distributed as dist
 
 from torch_ext._compat.collectives import group_named, premul_factor, reduce_scatter_single
-from torch_ext._extension import require
+from torch_ext._extension import _C, build_info, require
 from torch_ext.distributed.fixed_order import pieces
 from torch_ext.distributed.fixed_order.arguments import check_arguments
 from torch_ext.distributed.runtime.shared_tensors import empty, uses_our_backend
 
 _Op = dist.ReduceOp | dist.ReduceOp.RedOpType
+_OP_TYPES, _SUM = (dist.ReduceOp, dist.ReduceOp.RedOpType), dist.ReduceOp.SUM
+_HAS_BACKEND = "comm" in build_info.families
 
 # Every compiled collective claims to write this tensor. So a compiler can neither drop one whose
 # result a rank ignores, nor swap two of them on one rank alone.
@@ -33,6 +35,13 @@ def all_reduce(
     Ranks with CPU tensors raise if they disagree on dtype, op or size. With GPU tensors that is not
     checked, because the host would have to wait for the device.
     """
+    # Torch's wrapper and dispatcher take longer than a small all-reduce, so try to go around them.
+    if _HAS_BACKEND and not torch.compiler.is_compiling() and type(op) in _OP_TYPES:
+        target = dist.group.WORLD if group is None else group
+        if type(target) is dist.ProcessGroup and _C.comm.all_reduce(
+            target, tensor, None if op is _SUM else op
+        ):
+            return
     _reduce("all_reduce", tensor, None, op, group)
 
 
@@ -111,7 +120,7 @@ def _reduce(
 ) -> None:
     """An all-reduce has no `input` apart from its `output`."""
     require("comm", f"torch_ext.distributed.{caller}")
-    if type(op) not in (dist.ReduceOp, dist.ReduceOp.RedOpType):
+    if type(op) not in _OP_TYPES:
         raise TypeError(f"{caller}: op must be a torch.distributed.ReduceOp, not {op!r}")
     if dist.get_world_size(group) < 0:  # This process is not in the group.
         return

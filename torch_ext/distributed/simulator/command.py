@@ -130,7 +130,8 @@ def _message(options: argparse.Namespace) -> Message:
     if not 0 <= options.count <= _MAX_COUNT:
         raise ValueError(f"--count must be from 0 to 2^48, not {options.count}")
     is_float, is_complex = "float" in dtype, "complex" in dtype
-    undefined = {"band", "bor", "bxor"} if is_float or is_complex else {"avg", "premul_sum"}
+    undefined = {"band", "bor", "bxor"} if is_float or is_complex else {"premul_sum"}
+    undefined |= {"avg"} if dtype == "bool" else set()
     undefined |= {"product", "min", "max"} if is_complex else set()
     if op in undefined:
         raise ValueError(f"--op {op} is not defined for {dtype}")
