@@ -79,12 +79,14 @@ class Switch {
 
 Switch& routing = *new Switch;  // Other threads may still call torch's ops during exit.
 
-// Traced calls stay torch's, so that no graph depends on when it was made.
-bool is_tracing() {
+// Traced calls stay torch's, so that no graph depends on when it was made. The exception is a trace
+// of real tensors with tangents, which is how torch.func.linearize computes its answer.
+bool is_traced(const Tensor& self) {
   using Modes = c10::impl::TorchDispatchModeTLS;
   using Key = c10::impl::TorchDispatchModeKey;
-  return Modes::any_modes_set() && (Modes::get_mode(Key::FAKE) || Modes::get_mode(Key::PROXY) ||
-                                    Modes::get_mode(Key::FUNCTIONAL));
+  if (!Modes::any_modes_set()) return false;
+  return Modes::get_mode(Key::FAKE) || Modes::get_mode(Key::FUNCTIONAL) ||
+         (Modes::get_mode(Key::PROXY) && !self._fw_grad(0).defined());
 }
 
 // Gives an empty `out` the shape and strides that torch's elementwise ops would.
@@ -128,7 +130,7 @@ class OverrideKernel final : public c10::OperatorKernel {
   // Leaves the stack as it was if it returns false.
   bool run_ours(Stack& stack) const {
     const Arguments given = torch::jit::last(stack, theirs_.arguments().size());
-    if (is_tracing()) return false;
+    if (!given[0].isTensor() || is_traced(given[0].toTensor())) return false;
     for (const c10::IValue& argument : given) {
       if (argument.isTensor() && !takes(argument.toTensor())) return false;
     }

@@ -103,6 +103,14 @@ def test_scans_of_constants():
     assert torch.equal(out, torch_ext.cumsum(torch.full((50,), 0.1), 0))
 
 
+def test_gcd_of_constants():
+    def model():
+        a, b = (torch.full((3,), n, dtype=torch.int8) for n in (-128, 124))
+        return torch.gcd(a, b), torch.gcd(*[torch.tensor(n, dtype=torch.int8) for n in (-128, 124)])
+
+    assert [result.tolist() for result in compiled(model)()] == [[4, 4, 4], 4]
+
+
 def test_scalar_empty_and_data_dependent_shapes():
     def model(scans, number, empty, x):
         chosen = x[x != 1]

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from torch.autograd import forward_ad
-from torch.func import functionalize, grad, jacfwd, jacrev, jvp, vmap
+from torch.func import functionalize, grad, jacfwd, jacrev, jvp, linearize, vmap
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -87,6 +87,12 @@ def test_spellings(spelling, routed):
     x = torch.tensor(HARD["cumprod"], dtype=torch.float64, requires_grad=True)
     results = [f(x) for f in (routed(SPELLINGS[spelling]), lambda x: torch_ext.cumprod(x, 0))]
     assert_same(*[(y, *torch.autograd.grad(y[-1], x)) for y in results])
+
+
+def test_linearize_under_the_override():
+    with torch_ext.override():
+        _, tangent = linearize(lambda x: x.logcumsumexp(0), torch.tensor([-450.0, 450]))
+    assert tangent(torch.tensor([2.0, 3])).tolist() == [2, 3]
 
 
 def test_functionalized_and_conjugated_calls_under_the_override():

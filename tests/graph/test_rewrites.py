@@ -1,4 +1,4 @@
-"""The pass alone, on graphs traced as Inductor traces them. Nothing is compiled here."""
+"""The passes alone, on graphs traced as Inductor traces them. Nothing is compiled here."""
 
 import itertools
 import math
@@ -13,7 +13,7 @@ from torch._inductor.fx_passes.post_grad import remove_noop_ops
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_ext
-from torch_ext.graph.rewrite import rewrite
+from torch_ext.graph.rewrite import fuse_scans, swap_ops
 
 SHAPE = (64, 128)
 
@@ -41,7 +41,8 @@ def rewritten(function, *inputs, dynamic=False):
     module = make_fx(function, select_decomp_table(), tracing_mode=mode)(*inputs)
     remove_noop_ops(module.graph)
     module.graph.eliminate_dead_code()
-    rewrite(module.graph)
+    swap_ops(module.graph)
+    fuse_scans(module.graph)
     module.graph.lint()
     module.recompile()
     torch.testing.assert_close(module(*inputs), function(*inputs))
@@ -88,7 +89,8 @@ def test_nodes_without_fake_values_are_left_alone():
     module = make_fx(lambda x: x.flip(0).cumsum(0).flip(0), tracing_mode="fake")(floats())
     source, *_ = module.graph.nodes
     del source.meta["val"]
-    rewrite(module.graph)
+    swap_ops(module.graph)
+    fuse_scans(module.graph)
     assert [describe(n) for n in list(module.graph.nodes)[1:-1]] == [
         "flip",
         "ours.cumsum()",

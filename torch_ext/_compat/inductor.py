@@ -1,4 +1,4 @@
-"""Runs Inductor as `torch.compile` does, with one more pass over its graphs.
+"""Runs Inductor as `torch.compile` does, with two more passes over its graphs.
 
 Inductor, its hooks for passes and its handling of `mode=` and `options=` are all private.
 
@@ -16,8 +16,6 @@ from torch.fx import Graph, GraphModule
 from torch_ext._compat.compile_cache import fingerprint
 from torch_ext._compat.version import TORCH
 
-# The earlier of Inductor's two hooks, so that none of its own patterns replaces a scan first.
-_HOOK = "post_grad_custom_pre_pass"
 # The kind of pass that is told whether the graph is for inference. Torch 2.11 has none.
 _INFERENCE_AWARE = getattr(custom_graph_pass, "CustomInferenceAwareGraphPass", None)
 _Pass: Any = _INFERENCE_AWARE or CustomGraphPass
@@ -44,10 +42,14 @@ class _Passes(_Pass):
 
 
 class Inductor:
-    """Compiles with `rewrite` applied to each forward and backward graph."""
+    """Compiles with two passes, each ahead of those of Inductor's own at its stage.
 
-    def __init__(self, rewrite: Callable[[Graph], None]) -> None:
-        self._rewrite = rewrite
+    `on_joint` sees the forward and backward graph as one, before constants are folded. `on_each`
+    sees the two after they are split.
+    """
+
+    def __init__(self, on_joint: Callable[[Graph], None], on_each: Callable[[Graph], None]) -> None:
+        self._passes = {"joint_custom_pre_pass": on_joint, "post_grad_custom_pre_pass": on_each}
         self._uses_cuda_graphs = False
 
     def compile(
@@ -60,8 +62,9 @@ class Inductor:
     ) -> Any:
         named = {"name": name} if TORCH >= (2, 13) else {}
         inductor = torch._TorchCompileInductorWrapper(mode, options, None, **named)
-        theirs = inductor.config.get(_HOOK, getattr(config, _HOOK)) or ()
-        inductor.config[_HOOK] = _Passes([theirs] if callable(theirs) else theirs, self._rewrite)
+        for hook, ours in self._passes.items():
+            theirs = inductor.config.get(hook, getattr(config, hook)) or ()
+            inductor.config[hook] = _Passes([theirs] if callable(theirs) else theirs, ours)
         self._uses_cuda_graphs |= inductor.config.get("triton.cudagraphs", config.triton.cudagraphs)
         return inductor(module, inputs)
 

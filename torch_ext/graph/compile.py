@@ -14,7 +14,7 @@ except (ImportError, AttributeError) as error:
         f"{torch.__version__}: {error}"
     ) from error
 
-from torch_ext.graph.rewrite import rewrite
+from torch_ext.graph.rewrite import fuse_scans, swap_ops
 from torch_ext.graph.swap import swap_before_autograd
 
 
@@ -22,7 +22,7 @@ class _Backend:
     __name__ = "torch_ext"
 
     def __init__(self) -> None:
-        self._inductor = Inductor(rewrite)
+        self._inductor = Inductor(swap_ops, fuse_scans)
 
     def __call__(
         self,

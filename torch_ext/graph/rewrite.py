@@ -1,6 +1,7 @@
 """Swaps our ops for torch's in Inductor's graphs, and fuses scans with the ops around them."""
 
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,9 +17,8 @@ from torch_ext.graph.table import OPS, Op
 aten = torch.ops.aten
 
 # Torch's lcm stays, because ours raises where that one wraps.
-_BY_TARGET = {
-    target: op for op in OPS if op.in_torch and op.name != "lcm" for target in (op.theirs, op.ours)
-}
+_SWAPPED = {op.theirs: op for op in OPS if op.in_torch and op.name != "lcm"}
+_FUSED = {op.ours: op for op in _SWAPPED.values() if not op.is_elementwise}
 _READS_STORAGE = (
     aten.as_strided.default,
     aten.as_strided_copy.default,
@@ -37,65 +37,61 @@ def should_swap(op: Op, x: Tensor, for_derivative: bool = False) -> bool:
     return x.is_cpu
 
 
-def rewrite(graph: Graph) -> None:
-    """Rewrites a functional graph of ATen ops whose nodes hold their fake values."""
-    for node in list(graph.nodes):
-        op = _BY_TARGET.get(node.target) if node.op == "call_function" else None
-        if op is None or not node.users or not has_values(node):
-            continue
+def swap_ops(graph: Graph) -> None:
+    """This and `fuse_scans` take a functional graph whose nodes hold their fake values."""
+    for op, node in _calls(graph, _SWAPPED):
+        first, second = (_value(argument) for argument in node.args)
         if not op.is_elementwise:
-            _rewrite_scan(op, node)
-        elif node.target is op.theirs:
-            _rewrite_elementwise(op, node)
+            if should_swap(op, first):
+                _replace(node, node, op.ours, node.args, dict(node.kwargs))
+            continue
+        result = _value(node)
+        # Torch wraps a 0-d operand to the result's dtype, and ours does not.
+        wraps = any(
+            not isinstance(x, Tensor) or (x.dim() == 0 and x.dtype != result.dtype)
+            for x in (first, second)
+        )
+        if not wraps and should_swap(op, result):
+            _replace(node, node, op.ours, node.args, {})
 
 
-def _rewrite_elementwise(op: Op, node: Node) -> None:
-    result = node.meta["val"]
-    operands = map_arg(node.args, lambda operand: operand.meta["val"])
-    # Torch wraps a 0-d operand to the result's dtype, and ours does not.
-    if any(
-        not isinstance(x, Tensor) or (x.dim() == 0 and x.dtype != result.dtype) for x in operands
-    ):
-        return
-    if should_swap(op, result):
-        _replace(node, node, op.ours, node.args, {}, may_copy=True)
+def fuse_scans(graph: Graph) -> None:
+    for op, node in _calls(graph, _FUSED):
+        options = named_arguments(op.ours, node.args, node.kwargs)
+        source, values = options.pop("x"), values_of(node)
+        if values is None:
+            continue
+        scan = Scan(op, source, values, options)
+        scan.absorb_neighbours()
+        if scan.source is not source or scan.result is not values:
+            flags = {name: value for name, value in options.items() if name != "dim" and value}
+            _replace(node, scan.result, op.ours, (scan.source, options["dim"]), flags)
 
 
-def _rewrite_scan(op: Op, node: Node) -> None:
-    options = named_arguments(op.ours, node.args, node.kwargs)
-    source, values = options.pop("x"), values_of(node)
-    if node.target is op.theirs and not should_swap(op, source.meta["val"]):
-        return
-
-    def replace_by(scan: Scan, may_copy: bool) -> bool:
-        flags = {name: value for name, value in scan.options.items() if name != "dim" and value}
-        return _replace(node, scan.result, op.ours, (scan.source, options["dim"]), flags, may_copy)
-
-    if values is not None:
-        fused = Scan(op, source, values, dict(options))
-        fused.absorb_neighbours()
-        has_absorbed = fused.source is not source or fused.result is not values
-        if has_absorbed and replace_by(fused, may_copy=False):
-            return
-    if node.target is op.theirs:
-        replace_by(Scan(op, source, node, options), may_copy=True)
+def _calls(graph: Graph, ops: dict[Any, Op]) -> Iterator[tuple[Op, Node]]:
+    for node in list(graph.nodes):
+        if node.op == "call_function" and node.target in ops and node.users and has_values(node):
+            yield ops[node.target], node
 
 
-def _replace(
-    at: Node, old: Node, target: OpOverload, args: Any, kwargs: dict[str, Any], may_copy: bool
-) -> bool:
+def _value(argument: Any) -> Any:
+    return map_arg(argument, lambda node: node.meta["val"])
+
+
+def _replace(at: Node, old: Node, target: OpOverload, args: Any, kwargs: dict[str, Any]) -> None:
     """Puts a call in the place of `at`, to stand for `old`, if its result can."""
     value = _evaluate(target, args, kwargs)
     if value is None:
-        return False
+        return
     ours, theirs = _first(value), _first(old.meta["val"])
     if ours.dtype != theirs.dtype or not statically_known_true(sym_eq(ours.shape, theirs.shape)):
-        return False
+        return
     # Inductor gives the graph's outputs, and the inputs of ops that care, the strides they had.
     layouts = [(*x.stride(), x.storage_offset()) for x in (ours, theirs)]
     needs_copy = not statically_known_true(sym_eq(*layouts)) and _storage_is_read(old)
-    if needs_copy and not (may_copy and isinstance(value, Tensor)):
-        return False
+    # A slice of a longer tensor has a layout that no copy can give.
+    if needs_copy and not (old is at and isinstance(value, Tensor)):
+        return
     with at.graph.inserting_before(at):
         new = _insert(at, target, args, kwargs)
         if isinstance(old.meta["val"], Tensor) and not isinstance(value, Tensor):
@@ -109,14 +105,12 @@ def _replace(
             new = _insert(at, aten.permute.default, (new, [*map(order.index, sorted(order))]), {})
     old.replace_all_uses_with(new)
     _erase_unused(old)
-    return True
 
 
 def _evaluate(target: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The fake result, or None where our op refuses what torch's took: a rare dtype, say."""
-    args, kwargs = map_arg((args, kwargs), lambda node: node.meta["val"])
     try:
-        return target(*args, **kwargs)
+        return target(*_value(args), **_value(kwargs))
     except (TypeError, RuntimeError):
         return None
 
