@@ -314,6 +314,13 @@ ours.logcumsumexp(torch.float64)""",
     )
 
 
+def test_a_computed_mask_is_widened_but_an_input_is_not():
+    assert (
+        rewritten(lambda x: (x > 1).cumsum(1), floats()) == "gt convert_element_type ours.cumsum()"
+    )
+    assert rewritten(lambda x: x.cumsum(1), floats() > 1) == "ours.cumsum()"
+
+
 def test_casts_that_do_not_fuse():
     def used_again(x):
         wide = x.double()

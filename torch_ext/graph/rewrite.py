@@ -66,6 +66,19 @@ def fuse_scans(graph: Graph) -> None:
         if scan.source is not source or scan.result is not values:
             flags = {name: value for name, value in options.items() if name != "dim" and value}
             _replace(node, scan.result, op.ours, (scan.source, options["dim"]), flags)
+    for op, node in _calls(graph, _FUSED):
+        if op.identity is not None:
+            _widen_computed_mask(node)
+
+
+def _widen_computed_mask(scan: Node) -> None:
+    """Inductor's CPU kernels store bools many times slower than they store numbers."""
+    source: Any = scan.args[0]
+    if source.op != "placeholder" and _value(source).dtype == torch.bool and _value(source).is_cpu:
+        cast = torch.ops.prims.convert_element_type.default
+        dtype = _value(scan).dtype
+        with scan.graph.inserting_before(scan):
+            scan.update_arg(0, _insert(scan, cast, (source, dtype), {}))
 
 
 def _calls(graph: Graph, ops: dict[Any, Op]) -> Iterator[tuple[Op, Node]]:
