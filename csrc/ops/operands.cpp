@@ -26,6 +26,7 @@ DType kernel_dtype(const char* op, at::ScalarType type, bool takes_float8) {
 }
 
 void check_strided(const char* op, const char* name, const at::Tensor& tensor) {
+  TORCH_CHECK(tensor.defined(), op, ": ", name, " must be a tensor, not None");
   TORCH_CHECK(!tensor.is_nested(), op, ": ", name,
               " is a nested tensor; pass its values instead, and to a scan its offsets too");
   TORCH_CHECK(tensor.layout() == at::kStrided, op, ": ", name, " has layout ", tensor.layout(),

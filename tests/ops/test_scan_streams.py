@@ -233,3 +233,10 @@ def test_a_stream_compiles_with_dynamic_shapes(device):
             results = compiled(x, state, reset), model(x, state, reset)
         assert_close(*results)
         assert_close(*(torch.autograd.grad(y.sum() + f.sum(), (x, state)) for y, f in results))
+
+
+def test_an_initial_int_may_be_beyond_int64(device):
+    ones = torch.ones(1, device=device)
+    assert torch_ext.cumsum(ones, 0, initial=-(2**70)).item() == -(2.0**70)
+    assert torch_ext.linear_scan(1, ones, 0, initial=2**70).item() == 2.0**70
+    assert torch_ext.cumsum(ones, 0, initial=2**63 + 5, dtype=torch.uint64).item() == 2**63 + 6

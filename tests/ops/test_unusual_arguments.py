@@ -140,9 +140,8 @@ def test_wrong_python_types_are_refused_by_name(name):
         for value in ["0", [0], *[None] * (parameter.default is parameter.empty)]:
             with pytest.raises(TypeError, match=f"^{name}: {key} must be .*, not \\w+$"):
                 function(**arguments | {key: value})
-            if value is not None:
-                with pytest.raises(RuntimeError, match=f"torch_ext::{name}"):
-                    getattr(torch.ops.torch_ext, name)(**arguments | {key: value})
+            with pytest.raises(RuntimeError, match=name):
+                getattr(torch.ops.torch_ext, name)(**arguments | {key: value})
 
 
 def test_any_mix_of_dtypes_is_taken_or_refused_by_the_op(name):

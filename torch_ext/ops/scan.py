@@ -206,6 +206,13 @@ def _as_state(value: Any, operand: Any, dtype: torch.dtype) -> Any:
         dtype = torch.promote_types(dtype, torch.complex64)
     elif dtype == torch.int64 and isinstance(value, (float, torch.SymFloat)):
         dtype = torch.float64
+    elif isinstance(value, int) and not -(2**63) <= value < 2**63:
+        is_exact = dtype == torch.int64 and 0 < value < 2**64
+        return torch.tensor(
+            value if is_exact else float(value),
+            dtype=torch.uint64 if is_exact else torch.float64,
+            device="cpu",
+        )
     # Some other devices have no doubles, and they compute on the CPU anyway.
     on_gpu = isinstance(operand, Tensor) and operand.is_cuda
     return torch.full((), value, dtype=dtype, device=operand.device if on_gpu else "cpu")

@@ -11,8 +11,9 @@ namespace torch_ext::gcd {
 using at::Tensor;
 
 Call::Call(bool lcm, const Tensor& a, Second b, std::optional<at::ScalarType> dtype)
-    : lcm_(lcm), op_(lcm ? "lcm" : "gcd"), a_(a), b_(b), device_(a.device()) {
+    : lcm_(lcm), op_(lcm ? "lcm" : "gcd"), a_(a), b_(b), device_(at::kCPU) {
   check_strided(op_, "a", a);
+  device_ = a.device();
   if (b.tensor) check_strided(op_, "b", *b.tensor);
   types_ = types_of(op_, a, b, dtype);
   if (b.tensor && is_host_scalar(a)) {

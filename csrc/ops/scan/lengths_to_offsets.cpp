@@ -49,9 +49,9 @@ void finish_offsets(const at::Tensor& lengths, const at::Tensor& offsets) {
 
 at::Tensor compute_offsets(const at::Tensor& lengths) {
   const char* op = "lengths_to_offsets";
+  check_strided(op, "lengths", lengths);
   const at::ScalarType type = lengths.scalar_type();
   const c10::Device device = lengths.device();
-  check_strided(op, "lengths", lengths);
   TORCH_CHECK_TYPE(type == at::kInt || type == at::kLong, op,
                    ": lengths must be int32 or int64, not ", dtype_name(type));
   TORCH_CHECK(lengths.dim() > 0, op, ": lengths must have at least one dimension");

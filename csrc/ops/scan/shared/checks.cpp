@@ -144,6 +144,8 @@ ScanOutput check_scan(const ScanCall& call) {
 c10::SymDimVector final_shape(const ScanCall& call, c10::SymIntArrayRef result) {
   c10::SymDimVector shape(result);
   if (shape.empty()) return shape;
+  TORCH_CHECK(!call.offsets.defined() || call.offsets.sym_size(0).maybe_as_int() != 0, call.name(),
+              ": offsets must start with 0, but has no elements");
   const auto axis = shape.begin() + scan_axis(call, shape.size());
   call.offsets.defined() ? void(*axis = call.offsets.sym_size(0) - 1) : void(shape.erase(axis));
   return shape;

@@ -68,9 +68,17 @@ class Overload {
   ScanCall read_call(const Stack& stack) const {
     ScanCall call{&op_};
     const c10::IValue* value = arguments(stack).begin();
-    for (const Field field : fields_) read(field, *value++, call);
+    const c10::Argument* declared = handle_.schema().arguments().data();
+    for (const Field field : fields_) {
+      // torch.ops lets None through for any tensor.
+      const bool is_none = value->isNone() || (value->isTensor() && !value->toTensor().defined());
+      TORCH_CHECK(!is_none || declared->type()->kind() == c10::OptionalType::Kind, call.name(),
+                  ": ", declared->name(), " must be a tensor, not None");
+      read(field, *value++, call);
+      ++declared;
+    }
     const c10::IValue& first = arguments(stack).front();
-    if (!first.isTensor() && !first.isNone()) op_.signature.from_number(first.toScalar(), call);
+    if (!first.isTensor()) op_.signature.from_number(first.toScalar(), call);
     return call;
   }
 
@@ -163,7 +171,6 @@ void run(const Overload& overload, c10::DispatchKeySet, Stack& stack) {
 
 void run_into(const Overload& overload, c10::DispatchKeySet, Stack& stack) {
   const at::Tensor out = tensor_in(stack.back());
-  TORCH_CHECK_TYPE(out.defined(), overload.handle().schema().name(), ": out must be a tensor");
   overload.replace_arguments(stack, compute_into(overload.read_call(stack), out));
 }
 
