@@ -216,7 +216,10 @@ def _decode(kind: str, group: str, settings: Settings, rng: random.Random) -> It
         for model in _models(kind)
     )
     _assert_close(ours().logits, theirs().logits)
-    yield race(group, "batch 1", ours, _peers(settings, theirs))
+    # Mostly the weights' traffic and Python's overhead, so like is set beside like.
+    our_calls = _peers(settings, ours)
+    for name, call in _peers(settings, theirs).items():
+        yield race(group, f"batch 1, {name}", our_calls[name], {name: call})
 
 
 def _training(kind: str, group: str, settings: Settings, rng: random.Random) -> Iterator[Result]:

@@ -179,23 +179,53 @@ def _scan(
     return torch.cat(outputs, 1) if kept else outputs[0]
 
 
-def _convolve(x: Tensor, conv1d: nn.Conv1d, length: int, documents: Tensor | None) -> Tensor:
+class _Convolve(torch.autograd.Function):
     """The last `length` steps of a causal depthwise convolution of [batch, steps, channels].
 
     Adding shifted copies keeps the channels adjacent, as the projections on both sides want them.
     That is many times as fast as `conv1d` and the two transposes that it needs.
     """
-    x, taps = _widened(x), _widened(conv1d.weight).squeeze(1).t().contiguous()
-    steps, new = x.shape[1], x[:, -length:]
-    y = new * taps[-1] if conv1d.bias is None else torch.addcmul(conv1d.bias, new, taps[-1])
-    for back in range(1, min(len(taps), steps)):
-        count = min(length, steps - back)
-        earlier = x[:, -back - count : -back]
-        if documents is not None:
-            is_same = documents[:, -count:] == documents[:, -back - count : -back]
-            earlier = torch.where(is_same[..., None], earlier, 0)
-        y[:, -count:].addcmul_(earlier, taps[-1 - back])
-    return y
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(
+        x: Tensor, taps: Tensor, bias: Tensor | None, length: int, documents: Tensor | None
+    ) -> Tensor:
+        new = x[:, -length:]
+        y = new * taps[-1] if bias is None else torch.addcmul(bias, new, taps[-1])
+        for back in range(1, min(len(taps), x.shape[1])):
+            count = min(length, x.shape[1] - back)
+            earlier = _within_documents(x[:, -back - count : -back], documents, back)
+            y[:, -count:].addcmul_(earlier, taps[-1 - back])
+        return y
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        x, taps, _, _, documents = inputs
+        ctx.save_for_backward(x, taps, documents)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        """Autograd's own would pad and copy a whole tensor several times for each tap."""
+        x, taps, documents = ctx.saved_tensors
+        if grad.shape[1] < x.shape[1]:
+            grad = F.pad(grad, (0, 0, x.shape[1] - grad.shape[1], 0))
+        grad_x, grad_taps = grad * taps[-1], [(grad * x).sum((0, 1))]
+        for back in range(1, len(taps)):
+            later = _within_documents(grad[:, back:], documents, back)
+            grad_x[:, :-back].addcmul_(later, taps[-1 - back])
+            grad_taps.insert(0, (later * x[:, :-back]).sum((0, 1)))
+        grad_bias = grad.sum((0, 1)) if ctx.needs_input_grad[2] else None
+        return grad_x, torch.stack(grad_taps), grad_bias, None, None
+
+
+def _within_documents(terms: Tensor, documents: Tensor | None, back: int) -> Tensor:
+    """Takes a term for each of the last steps, and zeroes it if a document starts within `back`."""
+    if documents is None:
+        return terms
+    is_same = documents[:, back:] == documents[:, :-back]
+    return torch.where(is_same[:, is_same.shape[1] - terms.shape[1] :, None], terms, 0)
 
 
 class _MambaScan(nn.Module):
@@ -260,7 +290,9 @@ class _Convolution(nn.Module):
             if cache is not None and not cache.is_recording_past(layer_idx):
                 is_over = documents[:, None, -size:] != documents[:, None, -1:]
                 cache.get_conv_state(layer_idx, state_idx=state_idx).masked_fill_(is_over, 0)
-        y = _convolve(x.mT, conv1d, length, documents)
+        taps = _widened(conv1d.weight).squeeze(1).t().contiguous()
+        convolve = _Convolve.apply if torch.is_grad_enabled() else _Convolve.forward
+        y = convolve(_widened(x.mT), taps, conv1d.bias, length, documents)
         return (y if activation is None else ACT2FN[activation](y)).to(hidden_states.dtype).mT
 
 

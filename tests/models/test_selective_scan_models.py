@@ -116,6 +116,29 @@ def test_a_prompt_in_parts_matches_the_whole(name):
 
 
 @pure_models
+def test_gradients_through_a_cache_match_those_of_the_whole(name):
+    theirs, ours = pair(name)
+    cache = transformers.DynamicCache(config=ours.config)
+    parts = [ours(part, cache=cache, use_cache=True).logits for part in TOKENS.split([2, 1, 16], 1)]
+    near(
+        parameter_gradients(ours, torch.cat(parts, 1).square().mean()),
+        parameter_gradients(theirs, theirs(TOKENS, use_cache=False).logits.square().mean()),
+    )
+
+
+@pure_models
+def test_training_under_autocast_on_fewer_tokens_than_taps(name):
+    gradients = []
+    for model in pair(name):
+        with torch.autocast("cpu"):
+            loss = model.train()(TOKENS[:, :2], labels=TOKENS[:, :2]).loss
+        gradients.append(
+            torch.cat([g.flatten() for g in parameter_gradients(model, loss).values()])
+        )
+    assert (gradients[1] - gradients[0]).norm() < 0.05 * gradients[0].norm()
+
+
+@pure_models
 @torch.no_grad()
 def test_speculated_tokens_can_be_taken_back(name):
     theirs, ours = pair(name)
