@@ -23,7 +23,7 @@ struct SelectiveScanPlan {
 
   int64_t batch = 0, length = 0, heads = 0, width = 0, groups = 0;
   int states = 0;
-  DType state_dtype = DType::Float32;  // Or Float64.
+  DType state_dtype = DType::Float32;  // Float64 if any operand is.
   bool decay_per_state = false;        // Whether A is [heads, state].
 
   Operand x, dt, A, B, C;

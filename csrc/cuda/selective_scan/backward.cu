@@ -79,13 +79,9 @@ class Backward {
  private:
   // Takes grad_h_ back through a chunk whose states start as h.
   TORCH_EXT_DEVICE void retreat(int64_t first, int steps, States<T> h) {
-    const Column& moved = block_.moved;
     barrier();
     block_.stage(first, steps);
-    for (int step = block_.first_moved_step; step < steps; step += geometry_.team) {
-      grad_y_[step * geometry_.columns + moved.index] =
-          moved.read<T>(arguments_.plan.grad_y, first + step);
-    }
+    block_.stage_columns(grad_y_, arguments_.plan.grad_y, first, steps);
     barrier();
 
     States<T> before[kSteps];

@@ -78,6 +78,12 @@ class Segments {
   const SelectiveScanPlan& plan_;
 };
 
+// Some steps of the chunk that starts at `chunk`, as in a range.
+struct Steps {
+  int64_t chunk;
+  int begin, end, stride;
+};
+
 // One of a block's columns. The last block of a group may have some that do not exist, which read
 // as zeros.
 struct Column {
@@ -95,6 +101,37 @@ struct Column {
   TORCH_EXT_DEVICE T read(const Operand& operand, int64_t step, int state = 0) const {
     return exists && operand.data ? read_element<T>(address(operand, step, state), operand.dtype)
                                   : 0;
+  }
+
+  // Reads each of the steps into to[step * pitch]. The dtype is chosen outside the loop, so that
+  // several loads are under way at once.
+  template <typename T>
+  TORCH_EXT_DEVICE void copy(T* to, int pitch, const Operand& from, Steps steps,
+                             int state = 0) const {
+    const auto as = [&](auto type) {
+      using Element = typename decltype(type)::type;
+      constexpr int kAtOnce = 4;
+      const bool is_real = exists && from.data;
+      const auto* chunk =
+          static_cast<const Element*>(is_real ? address(from, steps.chunk, state) : nullptr);
+      TORCH_EXT_NOT_UNROLLED
+      for (int first = steps.begin; first < steps.end; first += kAtOnce * steps.stride) {
+        Element loaded[kAtOnce] = {};
+        TORCH_EXT_UNROLLED
+        for (int i = 0, step = first; i < kAtOnce; ++i, step += steps.stride) {
+          if (is_real && step < steps.end) loaded[i] = chunk[step * from.step];
+        }
+        TORCH_EXT_UNROLLED
+        for (int i = 0, step = first; i < kAtOnce; ++i, step += steps.stride) {
+          if (step < steps.end) to[step * pitch] = static_cast<T>(loaded[i]);
+        }
+      }
+    };
+    if (from.dtype == DType::BFloat16) return as(Tag<c10::BFloat16>{});
+    if (from.dtype == DType::Float16) return as(Tag<c10::Half>{});
+    // With a float32 state, no operand is float64.
+    if (sizeof(T) == 4 || from.dtype == DType::Float32) return as(Tag<float>{});
+    as(Tag<T>{});
   }
 };
 
@@ -149,21 +186,27 @@ class Block {
 
   // Fills those arrays. The caller puts a barrier on each side.
   TORCH_EXT_DEVICE void stage(int64_t first, int steps) const {
-    for (int step = first_moved_step; step < steps; step += geometry.team) {
-      x[step * geometry.columns + moved.index] = moved.read<T>(plan.x, first + step);
-      dt[step * geometry.columns + moved.index] = moved.read<T>(plan.dt, first + step);
-    }
-    for (int i = thread_index(); i < steps * geometry.states; i += geometry.threads) {
-      const int step = i / geometry.states, state = i & (geometry.states - 1);
+    stage_columns(x, plan.x, first, steps);
+    stage_columns(dt, plan.dt, first, steps);
+    const int across = least(geometry.states, geometry.threads), stride = geometry.threads / across;
+    const int step = thread_index() / across;
+    TORCH_EXT_NOT_UNROLLED
+    for (int state = thread_index() % across; state < geometry.states; state += across) {
       const Column of_group{0, state < plan.states, own.row, group_, 0};
-      B[i] = of_group.read<T>(plan.B, first + step, state);
-      C[i] = of_group.read<T>(plan.C, first + step, state);
+      const Steps share{first, step, steps, stride};
+      of_group.copy(B + state, geometry.states, plan.B, share, state);
+      of_group.copy(C + state, geometry.states, plan.C, share, state);
     }
     if (thread_index() < steps) {
       const auto* reset = static_cast<const uint8_t*>(plan.reset.data);
       const int64_t offset = own.row * plan.reset.row + (first + thread_index()) * plan.reset.step;
       resets[thread_index()] = reset && reset[offset];
     }
+  }
+
+  TORCH_EXT_DEVICE void stage_columns(T* to, const Operand& from, int64_t first, int steps) const {
+    moved.copy(to + moved.index, geometry.columns, from,
+               {first, first_moved_step, steps, geometry.team});
   }
 
   // The thread's part of a step of B or C.

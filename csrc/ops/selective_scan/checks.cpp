@@ -64,7 +64,7 @@ at::ScalarType check_types(const Arguments& arguments) {
           type == at::kHalf || type == at::kBFloat16 || type == at::kFloat || type == at::kDouble,
           kName, ": ", kNames[i], " must be float16, bfloat16, float32 or float64, not ",
           dtype_name(type));
-      if (type == at::kDouble && i < kDifferentiable) state_type = at::kDouble;
+      if (type == at::kDouble) state_type = at::kDouble;
     }
   }
   return state_type;
