@@ -9,7 +9,7 @@ from torch_ext_build import BuildError
 from torch_ext_build.sources import CSRC
 
 KERNELS = CSRC / "cpu" / "kernels"
-SCANNER = KERNELS / "scan" / "scanner.cpp"
+SCANNER = KERNELS / "scan" / "loops" / "scanner.cpp"
 SCAN_TABLE = CSRC / "math" / "scan" / "kind.h"
 
 KERNEL_FLAGS = [

@@ -97,3 +97,33 @@ def test_a_mask_gives_the_bits_of_offsets_in_any_layout(name, dtype, threads):
         line = (x.flip(-1) if reverse else x).flatten()
         expected = ref.call(name, line, 0, offsets=offsets).view(x.shape)
         assert_same(got, expected.flip(-1) if reverse else expected)
+
+
+@pytest.mark.parametrize("name", list(ref.DTYPES))
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_long_line_of_short_segments_is_right_where_its_rows_overlap(
+    name, dtype, reverse, threads
+):
+    def results(x, **options):
+        if name == "linear_scan":
+            return [torch_ext.linear_scan(x, x.flip(0), 0, reverse=reverse, **options)]
+        result = getattr(torch_ext, name)(x, 0, reverse=reverse, **options)
+        return list(result) if name in ref.EXTREMA else [result]
+
+    for count, length, mean in [(1, 4500, 3), (1, 9001, 60), (3, 120_000, 60)]:
+        threads(count)
+        x, reset = torch.randn(length).to(dtype), torch.rand(length) < 1 / mean
+        x[::501] = nan
+        offsets = torch.cat(
+            [torch.tensor([0, 0]), reset.nonzero()[:, 0], torch.tensor([length] * 2)]
+        )
+        columns = x[:, None].repeat(1, 2)
+        for options, per_row in [
+            ({"offsets": offsets},) * 2,
+            ({"reset": reset}, {"reset": reset[:, None]}),
+        ]:
+            for got, expected in zip(
+                results(x, **options), results(columns, **per_row), strict=True
+            ):
+                assert_same(got, expected[:, 0])

@@ -133,6 +133,27 @@ template <typename V>
 TORCH_EXT_INLINE uint16_t word_mask(int first, int count) {
   return words_below<V>(count) & ~words_below<V>(first);
 }
+
+// Two vectors of 16 or 32 bytes as one, and back.
+template <typename Half, typename V = Vector<ElementOf<Half>, 2 * kLanesOf<Half>>>
+TORCH_EXT_INLINE V concatenate(Half low, Half high) {
+  if constexpr (sizeof(Half) == 16) {
+    return bit_cast<V>(_mm256_set_m128(bit_cast<__m128>(high), bit_cast<__m128>(low)));
+  } else {
+    return bit_cast<V>(_mm512_insertf32x8(_mm512_castps256_ps512(bit_cast<__m256>(low)),
+                                          bit_cast<__m256>(high), 1));
+  }
+}
+template <typename V, typename Half = Vector<ElementOf<V>, kLanesOf<V> / 2>>
+TORCH_EXT_INLINE Half half_of(V v, bool high) {
+  if constexpr (sizeof(V) == 32) {
+    const auto words = bit_cast<__m256>(v);
+    return bit_cast<Half>(high ? _mm256_extractf128_ps(words, 1) : _mm256_castps256_ps128(words));
+  } else {
+    const auto words = bit_cast<__m512>(v);
+    return bit_cast<Half>(high ? _mm512_extractf32x8_ps(words, 1) : _mm512_castps512_ps256(words));
+  }
+}
 #endif
 
 // These two touch only the lanes from `first` and below `count`, which may be out of range. Lanes
@@ -140,7 +161,9 @@ TORCH_EXT_INLINE uint16_t word_mask(int first, int count) {
 template <typename V>
 TORCH_EXT_INLINE V load_lanes(const void* from, int count, int first = 0) {
 #if defined(__AVX512F__)
-  if constexpr (sizeof(V) == 32) {
+  if constexpr (sizeof(V) == 16) {
+    return bit_cast<V>(_mm_maskz_loadu_ps(word_mask<V>(first, count), from));
+  } else if constexpr (sizeof(V) == 32) {
     return bit_cast<V>(_mm256_maskz_loadu_ps(word_mask<V>(first, count), from));
   } else {
     return bit_cast<V>(_mm512_maskz_loadu_ps(word_mask<V>(first, count), from));
@@ -169,7 +192,9 @@ TORCH_EXT_INLINE V load_lanes(const void* from, int count, int first = 0) {
 template <typename V>
 TORCH_EXT_INLINE void store_lanes(void* to, V v, int count, int first = 0) {
 #if defined(__AVX512F__)
-  if constexpr (sizeof(V) == 32) {
+  if constexpr (sizeof(V) == 16) {
+    _mm_mask_storeu_ps(to, word_mask<V>(first, count), bit_cast<__m128>(v));
+  } else if constexpr (sizeof(V) == 32) {
     _mm256_mask_storeu_ps(to, word_mask<V>(first, count), bit_cast<__m256>(v));
   } else {
     _mm512_mask_storeu_ps(to, word_mask<V>(first, count), bit_cast<__m512>(v));
@@ -201,10 +226,10 @@ TORCH_EXT_INLINE Vector<To, kLanesOf<V>> convert(V v) {
     return TORCH_EXT_X86(cvtps_pd)(v);
   } else if constexpr (std::is_same_v<To, float> && std::is_same_v<V, Vector<double>>) {
     return TORCH_EXT_X86(cvtpd_ps)(v);
-  } else if constexpr (std::is_same_v<To, int64_t> &&
+  } else if constexpr (std::is_integral_v<To> && sizeof(To) == 8 &&
                        std::is_same_v<V, Vector<int32_t, kVectorBytes / 8>>) {
     using Half = Vector<long long, kVectorBytes / 16>;
-    return bit_cast<Vector<int64_t>>(TORCH_EXT_X86(cvtepi32_epi64)(bit_cast<Half>(v)));
+    return bit_cast<Vector<To>>(TORCH_EXT_X86(cvtepi32_epi64)(bit_cast<Half>(v)));
   } else if constexpr (std::is_same_v<To, int64_t> &&
                        std::is_same_v<V, Vector<uint8_t, kVectorBytes / 8>>) {
     const __m128i bytes = kVectorBytes == 32 ? _mm_loadu_si32(&v) : _mm_loadu_si64(&v);

@@ -40,8 +40,14 @@ struct Piece {
 struct Stream {
   char* data = nullptr;  // The first lane's first step.
   int64_t lane_bytes = 0, step_bytes = 0;
-  bool narrow = false;  // Made of floats.
+  bool narrow = false;  // Made of floats or int32.
   bool across = false;  // Lanes are contiguous.
+};
+
+// For lines that are really the rows of one line: see overlapping_rows.h.
+struct RowsOfLine {
+  int64_t first = 0, pitch = 0;  // The position of the first row, and the distance between rows.
+  bool resets_were_offsets = false;  // Then the operator's on_reset does not apply.
 };
 
 // A matrix of lines, or of tiles, by steps.
@@ -59,6 +65,8 @@ struct Block {
 
   int64_t origin;                  // The first step's index along the scanned axis.
   const int64_t* leads = nullptr;  // If lanes are tiles: each one's index, less the origin.
+
+  RowsOfLine rows;
 
   Stream input[3], output, positions;
   // Null, or a step per piece: the value before a segment that starts there, and after one that
@@ -83,7 +91,7 @@ class BlockScanner {
   // Then this gives each lane its prefix, and moves `prefix` past the block. Lane i has tiles[i].
   virtual void fold_tiles(const Block& block, const Piece* tiles, void* prefix) const = 0;
 
-  DType element;  // Int64, Float64 or Complex128. Streams of the last two may be narrow.
+  DType element;  // Int64, Float64 or Complex128. Streams may be narrow.
   int lanes;
   bool casts_input;                             // See ScanOperator.
   bool takes_steps;                             // Whether lanes may be steps.

@@ -4,7 +4,6 @@
 
 #include "cpu/kernels/scan/pieces.h"
 #include "cpu/kernels/scan/tuning.h"
-#include "cpu/parallel.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 namespace {
@@ -80,6 +79,12 @@ void Division::shape_along(const ScanPlan& plan, const BlockScanner& scanner) {
     strip_lines = std::min(capacity / plan.length + 1, divide_up(lines.size, threads));
     block_length = capacity;
     depth = kAnyDepth;
+    // This walk also takes int32 as it lies.
+    const auto is_int32 = [&](int role) { return plan.operand[role].dtype == DType::Int32; };
+    if (scanner.element == DType::Int64 && is_int32(ScanPlan::kInput)) {
+      scanned[ScanPlan::kInput] = DType::Int32;
+      if (is_int32(ScanPlan::kOutput)) scanned[ScanPlan::kOutput] = DType::Int32;
+    }
   } else if (as_tiles < as_lines) {
     lanes_are = LanesAre::Tiles;
     strip_lines = 1;
@@ -118,9 +123,7 @@ void Division::shape_across(const ScanPlan& plan, const BlockScanner& scanner) {
   // Rows that are about a large power of two apart share a cache set, of eight ways for input and
   // output.
   const bool share_sets = (row_bytes + 32) % kCacheSetPeriod < 64;
-  depth = row_bytes <= kNearRows || transposes ? kTile
-          : share_sets                         ? std::max(scanner.lanes, 4)
-                                               : kStride;
+  depth = row_bytes <= kNearRows || transposes ? kTile : share_sets ? kCrowdedDepth : kStride;
 }
 
 // Returns the dimension to cut strips from. That of the closest lines is best, unless it is small.
@@ -173,8 +176,8 @@ void Division::share_out(const ScanPlan& plan, const BlockScanner& scanner) {
   threads = static_cast<int>(std::min<int64_t>(threads, count * parts));
 }
 
-Division::Division(const ScanPlan& plan, const BlockScanner& scanner)
-    : casts_input(scanner.casts_input) {
+Division::Division(const ScanPlan& plan, const BlockScanner& scanner, int most_threads)
+    : casts_input(scanner.casts_input), threads(most_threads) {
   int closest = -1;
   for (int role : {ScanPlan::kOutput + 0, ScanPlan::kInput + 0, ScanPlan::kInput + 1}) {
     if (closest < 0) closest = closest_lines(plan, role);
@@ -187,7 +190,6 @@ Division::Division(const ScanPlan& plan, const BlockScanner& scanner)
     scanned[role] = scanned_dtype(plan, role, scanner);
     is_along[role] = step == 0 || stride == 0 ? along : plan.length > 1 && step < stride;
   }
-  threads = threads_for(plan.lines.count() * plan.length * scanner.cost, kThreadElements);
   along ? shape_along(plan, scanner) : shape_across(plan, scanner);
   strip_lines = std::min(strip_lines, lines.size);
   if (all_layers > 1) {

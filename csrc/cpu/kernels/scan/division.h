@@ -24,7 +24,7 @@ inline bool is_segmented(const ScanPlan& plan) {
 }
 
 struct Division {
-  Division(const ScanPlan& plan, const BlockScanner& scanner);
+  Division(const ScanPlan& plan, const BlockScanner& scanner, int most_threads);
 
   // For each operand, the dtype that the scanner sees, and whether its steps lie closer together
   // than its lines.

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <thread>
 
+#include "cpu/kernels/scan/overlapping_rows.h"
 #include "cpu/kernels/scan/worker.h"
 #include "cpu/parallel.h"
 #include "math/scan/table.h"
@@ -73,7 +74,9 @@ void chain_blocks(const ScanPlan& plan, const BlockScanner& scanner, const Divis
 }  // namespace
 
 void scan_blocks(const ScanPlan& plan, const BlockScanner& scanner) {
-  const Division division(plan, scanner);
+  const int threads = threads_for(plan.lines.count() * plan.length * scanner.cost, kThreadElements);
+  const Division division(plan, scanner, threads);
+  if (division.lanes_are_tiles() && scan_overlapping_rows(plan, scanner, threads)) return;
   (division.chained ? chain_blocks : share_strips)(plan, scanner, division);
 }
 

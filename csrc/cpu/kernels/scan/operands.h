@@ -115,7 +115,7 @@ class Operands {
     return stored == scanned || (stored == DType::UInt64 && scanned == DType::Int64);
   }
   static bool is_narrow(DType scanned) {
-    return scanned == DType::Float32 || scanned == DType::Complex64;
+    return scanned == DType::Int32 || scanned == DType::Float32 || scanned == DType::Complex64;
   }
 
   Stream per_piece(int role) const {

@@ -85,9 +85,7 @@ class PieceCursor {
     return piece;
   }
 
- private:
-  int64_t start() const { return std::max(boundary(segment_), last_reset_); }
-
+  // Where a segment starts, in scan order.
   int64_t boundary(int64_t index) const {
     if (plan_.offsets == nullptr) return index * plan_.length;
     if (plan_.reverse) index = plan_.segments - index;
@@ -96,6 +94,9 @@ class PieceCursor {
                                : static_cast<const int64_t*>(plan_.offsets)[index];
     return plan_.reverse ? plan_.length - offset : offset;
   }
+
+ private:
+  int64_t start() const { return std::max(boundary(segment_), last_reset_); }
 
   const ScanPlan& plan_;
   int64_t grid_;

@@ -40,10 +40,15 @@ constexpr int64_t kWidestStrip = 8192;
 constexpr int64_t kStripAlignment = 16;
 constexpr int64_t kTransposedStrip = 64;
 constexpr int64_t kTransposedLength = 64;
+constexpr int64_t kCrowdedDepth = 4;  // Rows read at once, if they evict each other.
 
 // What it costs to put a line's tiles in the lanes: steps per line, and a percentage of one pass.
 constexpr int64_t kTilesSetUp = 96;
 constexpr int64_t kTilesPercent = 125;
+
+// Steps by which the rows of overlapping_rows.h may overlap. Longer segments are quicker as tiles.
+constexpr int64_t kLeastOverlap = 256;
+constexpr int64_t kMostOverlap = 1024;
 
 // With this many strips each, threads are evenly loaded without splitting any.
 constexpr int64_t kStripsPerThread = 4;

@@ -68,7 +68,8 @@ class Worker {
   using Role = ScanPlan::Role;
 
  public:
-  Worker(const ScanPlan& plan, const BlockScanner& scanner, const Division& division)
+  Worker(const ScanPlan& plan, const BlockScanner& scanner, const Division& division,
+         RowsOfLine rows = {})
       : plan_(plan),
         scanner_(scanner),
         division_(division),
@@ -77,6 +78,7 @@ class Worker {
         blocks_(blocks_per_strip(plan, division)) {
     block_.lanes_are = division.lanes_are;
     block_.in_place = is_in_place(plan);
+    block_.rows = rows;
     block_.gathers = division.gathers;
     block_.layer_steps = plan.length;
     block_.reverse = plan.reverse;

@@ -15,49 +15,79 @@
 // Where a check fails, the engine takes the same steps again with the operator itself.
 #pragma once
 
-#include "cpu/kernels/scan/access.h"
+#include "cpu/kernels/scan/loops/access.h"
 #include "cpu/kernels/scan/tuning.h"
 #include "math/scaled.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 
-// The most steps between two calls of Check::settle_tile. The ranges below allow for this many.
-constexpr int kStepsUnchecked = 4;
+// The engine settles a tile after each square of steps. The ranges allow for this many.
+static_assert(kSide <= 4);
 
-// The least and greatest size among some numbers. It ignores zeros, infinities and NaN.
+// The least and greatest size among some doubles, other than zeros. It compares the upper halves of
+// their bits as integers, which is cheaper and exact for bounds that are powers of two.
 class Sizes {
  public:
-  // One step off in its bits, zero or infinity becomes NaN, which loses every comparison.
-  TORCH_EXT_INLINE void add(Doubles x) {
-    least_ = smaller(bit_cast<Doubles>(bits_of(magnitude(x)) - 1), least_);
-    greatest_ = larger(bit_cast<Doubles>(bits_of(magnitude(x)) + 1), greatest_);
+  // Infinity and NaN are greater than any bound.
+  TORCH_EXT_INLINE void add(Doubles x) { add_bits(bits_of(x) << 1, 0); }
+  // They are ignored.
+  TORCH_EXT_INLINE void add_finite(Doubles x) { add_bits(bits_of(x) << 1, kOneBinade); }
+  TORCH_EXT_INLINE void add_finite(Complex<Doubles> z) { add_finite(z.re), add_finite(z.im); }
+  // A number from -1 down is greater than any bound below 2^512, and zero is ignored.
+  TORCH_EXT_INLINE void add_if_negative(Doubles x) {
+    greatest_ = larger(bit_cast<Words32>(x), greatest_);
   }
-  TORCH_EXT_INLINE void add(Complex<Doubles> z) { add(z.re), add(z.im); }
 
-  TORCH_EXT_INLINE Mask below(double most) const { return greatest_ < most; }
-  TORCH_EXT_INLINE Mask within(double least, double most) const {
-    return (least_ > least) & below(most);
+  // Whether all are above `least`, and below `most` or, with add_finite, half of that.
+  TORCH_EXT_INLINE bool within(double least, double most) const {
+    const auto low = bit_cast<Words32>(splat<Bits>(bit_cast<uint64_t>(least) << 1));
+    const auto high = bit_cast<Words32>(splat<Bits>((bit_cast<uint64_t>(most) << 1) - 1));
+    if (__builtin_constant_p(greatest_)) return true;
+#if defined(__AVX512F__)
+    return _kortestz_mask16_u8(
+        _mm512_cmplt_epu32_mask(bit_cast<__m512i>(least_), bit_cast<__m512i>(low)),
+        _mm512_cmpgt_epu32_mask(bit_cast<__m512i>(greatest_), bit_cast<__m512i>(high)));
+#else
+    return all_lanes((least_ >= low) & (greatest_ <= high));
+#endif
   }
 
  private:
-  Doubles least_ = splat<Doubles>(1), greatest_ = splat<Doubles>(1);
+  using Bits = Vector<uint64_t>;
+  using Words32 = Vector<uint32_t>;
+  static constexpr uint64_t kOneBinade = uint64_t{1} << 53;
+
+  // Zero wraps around to the top, and with a step up, infinity and NaN to the bottom.
+  TORCH_EXT_INLINE void add_bits(Bits unsigned_bits, uint64_t step) {
+    least_ = smaller(bit_cast<Words32>(unsigned_bits - 1), least_);
+    greatest_ = larger(bit_cast<Words32>(unsigned_bits + step), greatest_);
+  }
+
+  Words32 least_ = ~Words32{}, greatest_{};
 };
 
-// A check that finds no fault. Those below override what they need to.
+// A check that finds no fault. Those of the fast paths override what they need to.
 struct Unchecked {
   Mask holds = Doubles{} == Doubles{};
 
   // Not called where all are floats and the path has kTakesAnyFloat.
   template <typename Value>
   TORCH_EXT_INLINE void see_inputs(const Value*) {}
-  // After each step. With kResets, the tile may be dropped before it is settled.
-  template <bool kResets, typename Value, typename Total, typename Tile>
+  // The results of a step. Its inputs are null if they were seen before.
+  template <typename Value, typename Total, typename Tile>
   TORCH_EXT_INLINE void see_step(const Value* /*inputs*/, Total, Tile) {}
-  // These two may also bring the fields back in range.
+  // After a square of steps. These two may also bring the fields back in range.
   template <typename Tile>
   TORCH_EXT_INLINE void settle_tile(Tile&) {}
   template <typename Total>
   TORCH_EXT_INLINE void settle_total(Total&) {}
+
+  // A quick test that spares a square the last three calls. Only with kResets can the prefix have
+  // changed, or a tile have been dropped, within the square.
+  template <bool kResets, typename Inputs, typename Carry>
+  static TORCH_EXT_INLINE bool is_ordinary(const Inputs&, Carry /*before*/, Carry /*after*/) {
+    return false;
+  }
 
   TORCH_EXT_INLINE bool passed() const { return all_lanes(holds); }
 };

@@ -1,7 +1,7 @@
 // Moves an operator's states between lanes, whatever they are made of.
 #pragma once
 
-#include "cpu/kernels/scan/access.h"
+#include "cpu/kernels/scan/loops/access.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 

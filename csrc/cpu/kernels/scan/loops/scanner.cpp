@@ -1,9 +1,9 @@
 // An operator's BlockScanner. The build compiles this file once for each operator in the table of
 // math/scan/kind.h, with that operator and its header as macros.
 
-#include "cpu/kernels/scan/exact_walk.h"
-#include "cpu/kernels/scan/loops.h"
-#include "cpu/kernels/scan/tile_fold.h"
+#include "cpu/kernels/scan/loops/exact_walk.h"
+#include "cpu/kernels/scan/loops/loops.h"
+#include "cpu/kernels/scan/loops/tile_fold.h"
 #include TORCH_EXT_OPERATOR_HEADER
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {

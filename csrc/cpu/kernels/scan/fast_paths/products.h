@@ -1,10 +1,10 @@
-// The fast paths of the products and recurrences. See fast_path.h.
+// The fast paths of the products and recurrences. See contract.h.
 //
 // Arithmetic on plain doubles gives the bits of that on Scaled ones as long as every value is a
-// normal double. The ranges here make sure of that for kStepsUnchecked steps, by any floats.
+// normal double. The ranges here make sure of that for four steps, by any floats.
 #pragma once
 
-#include "cpu/kernels/scan/fast_path.h"
+#include "cpu/kernels/scan/fast_paths/contract.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 
@@ -39,10 +39,10 @@ struct InputsLikeFloats : Unchecked {
   Sizes inputs;
 
   TORCH_EXT_INLINE void see_inputs(const Value* in) {
-    repeat<kChecked>([&](int k) TORCH_EXT_INLINE_LAMBDA { inputs.add(in[k]); });
+    repeat<kChecked>([&](int k) TORCH_EXT_INLINE_LAMBDA { inputs.add_finite(in[k]); });
   }
-  TORCH_EXT_INLINE bool passed_and(Mask also) const {
-    return all_lanes(holds & also & inputs.within(kLeastInput<Value>, kGreatest));
+  TORCH_EXT_INLINE bool passed() const {
+    return Unchecked::passed() && inputs.within(kLeastInput<Value>, kGreatest);
   }
 };
 
@@ -57,7 +57,14 @@ struct FastPath<Product<Doubles>> {
   struct Check : InputsLikeFloats<Doubles, 1> {
     TORCH_EXT_INLINE void settle_tile(Tile& tile) { tile = rescaled(tile, kGreatest); }
     TORCH_EXT_INLINE void settle_total(Total& total) { settle_tile(total); }
-    TORCH_EXT_INLINE bool passed() const { return passed_and(holds); }
+
+    template <bool kResets, typename Inputs, typename Carry>
+    static TORCH_EXT_INLINE bool is_ordinary(const Inputs&, Carry, Carry after) {
+      Sizes sizes;
+      sizes.add_finite(after.tile.mantissa);
+      if (kResets) sizes.add_finite(after.prefix.mantissa);
+      return sizes.within(1 / kGreatest, kGreatest);
+    }
   };
 
   static TORCH_EXT_INLINE Tile empty() { return unscaled(splat<Doubles>(1)); }
@@ -90,15 +97,15 @@ struct FastPath<Product<Complex<V>>> {
   struct Check : InputsLikeFloats<Value, 1> {
     Sizes parts;
 
-    TORCH_EXT_INLINE void settle_tile(Tile tile) { parts.add(tile); }
+    TORCH_EXT_INLINE void settle_tile(Tile tile) { parts.add_finite(tile); }
     TORCH_EXT_INLINE void settle_total(Total& total) {
       const V size = magnitude(total.mantissa);
       const V shift = rescaled(unscaled(select(size < kInfinity, size, V{})), 0x1p48).exponent;
       total = {times_real(total.mantissa, power_of_two(-shift)), total.exponent + shift};
-      parts.add(total.mantissa);
+      parts.add_finite(total.mantissa);
     }
     TORCH_EXT_INLINE bool passed() const {
-      return this->passed_and(parts.within(1 / kGreatest, kGreatest));
+      return Check::InputsLikeFloats::passed() && parts.within(1 / kGreatest, kGreatest);
     }
   };
 
@@ -147,33 +154,42 @@ struct FastPath<Recurrence<Value>> {
 
   struct Check : InputsLikeFloats<Value, 2> {
     Sizes states;
-    UnsignedLanes<V> changed_bits{};
-    V nan_if_infinite{};
 
-    template <bool kResets>
     TORCH_EXT_INLINE void see_step([[maybe_unused]] const Value* in, Total total, Tile tile) {
       if constexpr (kReal) {
-        const auto change = bits_of(total) ^ bits_of(tile.term);
-        changed_bits = select(tile.gate.exponent != 0.0, changed_bits | change, changed_bits);
-        if (kResets) nan_if_infinite = multiply_add(in[1], V{}, nan_if_infinite);
+        this->holds &= (tile.gate.exponent == 0.0) | (bits_of(total) == bits_of(tile.term));
+        if (in != nullptr) this->holds &= magnitude(in[1]) != kInfinity;
       }
     }
     TORCH_EXT_INLINE void settle_tile(Tile& tile) {
-      states.add(tile.term);
-      if constexpr (kReal) {
-        if (__builtin_expect(
-                all_lanes(is_zero_or_within(tile.gate.mantissa, kLeastGate, kGreatest)), true))
-          return;
-        this->holds &= magnitude(tile.gate.mantissa) <= kGreatest;
-        tile.gate = raised(tile.gate);
-      } else {
-        states.add(tile.gate);
-      }
+      if constexpr (kReal) tile.gate = raised(tile.gate);
+      states.add_finite(factor(tile));
+      states.add_finite(tile.term);
     }
-    TORCH_EXT_INLINE void settle_total(Total total) { states.add(total); }
+    TORCH_EXT_INLINE void settle_total(Total total) { states.add_finite(total); }
     TORCH_EXT_INLINE bool passed() const {
-      return this->passed_and(states.within(kReal ? 0x1p-220 : 1 / kGreatest, kGreatest) &
-                              ((changed_bits | bits_of(magnitude(nan_if_infinite))) == 0));
+      return Check::InputsLikeFloats::passed() &&
+             states.within(kReal ? 0x1p-220 : 1 / kGreatest, kGreatest);
+    }
+
+    template <bool kResets, int kSteps, typename Carry>
+    static TORCH_EXT_INLINE bool is_ordinary(const typename Op::Inputs (&in)[kSteps], Carry before,
+                                             Carry after) {
+      if constexpr (kReal) {
+        Sizes sizes;
+        sizes.add_if_negative(before.tile.gate.exponent);
+        V gate = after.tile.gate.mantissa;
+        if (kResets) {
+          sizes.add(after.prefix);
+          // An infinite gate leaves NaN here, even if its tile was dropped.
+          repeat<kSteps - 1>(
+              [&](int i) TORCH_EXT_INLINE_LAMBDA { gate = multiply_add(in[i][1], V{}, gate); });
+        }
+        sizes.add(gate);
+        sizes.add(after.tile.term);
+        return sizes.within(kLeastGate, kGreatest);
+      }
+      return false;
     }
   };
 
@@ -193,8 +209,9 @@ struct FastPath<Recurrence<Value>> {
 
   static TORCH_EXT_INLINE Tile as_tile(State state, Check& check) {
     if constexpr (kReal) {
-      check.holds &= state.from_positive == 0.0;
-      return {raised(state.gate), plain(state.term)};
+      const Scaled<V> gate = raised(state.gate);
+      check.holds &= (state.from_positive == 0.0) & (magnitude(gate.mantissa) != kInfinity);
+      return {gate, plain(state.term)};
     } else {
       return {plain(state.gate), plain(state.term)};
     }

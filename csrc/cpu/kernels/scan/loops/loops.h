@@ -2,7 +2,7 @@
 // so those get a loop for each usual format, and the rest share a general one.
 #pragma once
 
-#include "cpu/kernels/scan/walk.h"
+#include "cpu/kernels/scan/loops/walk.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 
@@ -27,10 +27,12 @@ class Loops {
 
  public:
   static void run(const Op& op, const Block& block, const Vectors& vectors) {
-    choose_loop(op, block)(op, block, vectors);
+    choose_loop(op, block, vectors)(op, block, vectors);
   }
 
  private:
+  template <typename, Pass>
+  friend class Loops;
   using Loop = void (*)(const Op&, const Block&, const Vectors&);
 
   static constexpr bool kOfTiles = is_of_tiles(kPass), kResets = kPass == Pass::LinesWithResets;
@@ -40,7 +42,7 @@ class Loops {
   static constexpr bool kIsOftenNarrow = Access<Value>::kFloating && Tuning<Op>::kTakesFloats;
   static constexpr bool kIsOftenWide = !kIsOftenNarrow || (Tuning<Op>::kTakesDoubles && !kResets);
 
-  static Loop choose_loop(const Op& op, const Block& block) {
+  static Loop choose_loop(const Op& op, const Block& block, const Vectors& vectors) {
     if constexpr (kSpecializes && kIsCheap) {
       const Stream& output = block.output;
       bool same_layout =
@@ -50,23 +52,38 @@ class Loops {
         same_layout &= block.input[k].across == output.across;
         same_width &= k >= kUniformInputs<Op> || block.input[k].narrow == output.narrow;
       }
+      if constexpr (!kOfTiles && (Op::kInputs == 1 || !kResets)) {
+        if (same_layout && output.across && vectors.lanes < kLanes)
+          return loop<Format<Known::Yes, Known::Varies>>;
+      }
+      same_layout &= !output.across || vectors.lanes == kLanes;
       if constexpr (kIsOftenNarrow) {
         if (same_layout && same_width && output.narrow && Tuning<Op>::is_usual(op))
-          return by_layout<Known::Yes>(block);
+          return by_layout<Known::Yes>(block, vectors);
       }
       if constexpr (kIsOftenWide && Op::kInputs > 1) {
-        if (same_layout) return by_layout<Known::Varies>(block);
+        if (same_layout) return by_layout<Known::Varies>(block, vectors);
       } else if constexpr (kIsOftenWide) {
-        if (same_layout && same_width && !output.narrow) return by_layout<Known::No>(block);
+        if (same_layout && same_width && !output.narrow)
+          return by_layout<Known::No>(block, vectors);
       }
     }
     return loop<Format<kOfTiles ? Known::No : Known::Varies, Known::Varies>>;
   }
 
   template <Known kNarrow>
-  static Loop by_layout([[maybe_unused]] const Block& block) {
+  static Loop by_layout([[maybe_unused]] const Block& block,
+                        [[maybe_unused]] const Vectors& vectors) {
     if constexpr (!kOfTiles) {
-      if (block.output.across) return loop<Format<Known::Yes, kNarrow>>;
+      if (block.output.across) return loop<FullFormat<kNarrow>>;
+    }
+    if constexpr (kPass == Pass::Lines && kNarrow != Known::Varies) {
+      const Piece& piece = *block.pieces;
+      if (block.piece_count == 1 && piece.starts_segment && piece.ends_segment &&
+          piece.count <= kTile && block.initials.data == nullptr && block.finals.data == nullptr &&
+          vectors.writes) {
+        return Loops<Op, Pass::ShortLines>::template loop<Format<Known::No, kNarrow>>;
+      }
     }
     return loop<Format<Known::No, kNarrow>>;
   }
@@ -99,7 +116,7 @@ class Loops {
 
   __attribute__((noinline)) static void start(const Op& op, const Block& block, int64_t piece,
                                               const Vectors& vectors) {
-    if constexpr (Op::kTakesInitial && !kOfTiles) {
+    if constexpr (Op::kTakesInitial && !kOfTiles && kPass != Pass::ShortLines) {
       for (int64_t i = 0, lane = vectors.first_lane; i < vectors.count; ++i, lane += kLanes) {
         Progress<Op>(block).set(
             vectors.first + i,
@@ -110,7 +127,7 @@ class Loops {
 
   __attribute__((noinline)) static void finish(const Op& op, const Block& block, int64_t piece,
                                                const Vectors& vectors) {
-    if constexpr (Op::kTakesInitial && !kOfTiles) {
+    if constexpr (Op::kTakesInitial && !kOfTiles && kPass != Pass::ShortLines) {
       for (int64_t i = 0, lane = vectors.first_lane; i < vectors.count; ++i, lane += kLanes) {
         GeneralWalk<Op>::write_final(op, block, piece, lane, vectors.lanes,
                                      Progress<Op>(block).get(vectors.first + i).total());

@@ -1,7 +1,7 @@
-// The fast paths of the sums. See fast_path.h.
+// The fast paths of the sums. See contract.h.
 #pragma once
 
-#include "cpu/kernels/scan/fast_path.h"
+#include "cpu/kernels/scan/fast_paths/contract.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 
@@ -17,8 +17,10 @@ struct FastPath<DoubleSum<Value>> {
   struct Check : Unchecked {
     Sizes terms;
 
-    TORCH_EXT_INLINE void see_inputs(const Value* x) { terms.add(x[0]); }
-    TORCH_EXT_INLINE bool passed() const { return all_lanes(holds & terms.below(Op::kHuge)); }
+    TORCH_EXT_INLINE void see_inputs(const Value* x) { terms.add_finite(x[0]); }
+    TORCH_EXT_INLINE bool passed() const {
+      return Unchecked::passed() && terms.within(0, Op::kHuge);
+    }
   };
 
   static TORCH_EXT_INLINE Tile empty() { return constant<Value>(0); }
@@ -29,9 +31,7 @@ struct FastPath<DoubleSum<Value>> {
   static TORCH_EXT_INLINE Value project(const Op&, Total total, const Value*) { return total; }
 
   static TORCH_EXT_INLINE Total as_total(State state, Check& check) {
-    Sizes huge;
-    huge.add(state.huge);
-    check.holds &= huge.within(0.5, 2);  // Any real one is over 2^800.
+    check.holds &= is_zero_or_within(part(state.huge, true), 0, 0);
     return Op::final_value(state);
   }
   static TORCH_EXT_INLINE State total_state(Total total) {
@@ -47,6 +47,25 @@ struct FastPath<DoubleSum<Value>> {
   }
   static TORCH_EXT_INLINE Complex<Doubles> part(Complex<Doubles> z, bool finite) {
     return {part(z.re, finite), part(z.im, finite)};
+  }
+};
+
+// For exact_walk.h: a cheaper operator with the same State, and a test of whether it gave the same
+// results, from the states before and after up to 2^20 inputs and the OR of their bits.
+template <typename Op>
+struct ExactShortcut {
+  using Cheaper = Op;
+};
+
+template <typename Value>
+struct ExactShortcut<CheckedSum<Value>> {
+  using Cheaper = Sum<Value>;
+  using State = typename Cheaper::State;
+
+  static TORCH_EXT_INLINE bool held(const CheckedSum<Value>& op, State before, State after,
+                                    Value bits) {
+    return all_lanes((bits >> 40 == 0) & ((before.total | after.total) >= 0) &
+                     (after.total <= op.limit));
   }
 };
 

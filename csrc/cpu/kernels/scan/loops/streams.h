@@ -1,7 +1,7 @@
 // All of an operator's operands in a block, read and written a few steps at a time.
 #pragma once
 
-#include "cpu/kernels/scan/access.h"
+#include "cpu/kernels/scan/loops/access.h"
 #include "cpu/kernels/scan/tuning.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
@@ -59,21 +59,21 @@ struct Streams {
   // Copies, which no store can alias.
   const Op op;
   Access<Value, Format> input[Op::kInputs], output;
-  Access<Positions, Format> positions;
+  Access<Positions, Wide<Format>> positions;
   bool has_squares;             // Whether kSquare steps can move at once.
   bool has_only_floats = true;  // Among the first two inputs.
 };
 
-// The inverse of Access::lane_of_line, for complex numbers.
+template <typename Value>
 struct LineOfLane {
-  static constexpr int source(int lane) { return lane / 2 + lane % 2 * kLanes / 2; }
+  static constexpr int source(int lane) { return Access<Value>::line_of_lane(lane); }
 };
 
 // Each lane's part of a reset mask: bit i stands for step i of a piece.
 template <typename Value>
 TORCH_EXT_INLINE Positions load_resets(const uint32_t* words) {
   const Positions lines = convert<int64_t>(load<Vector<int32_t, kLanes>>(words));
-  return kIsReal<Value> ? lines : shuffle<LineOfLane>(lines, lines);
+  return shuffle<LineOfLane<Value>>(lines, lines);
 }
 
 TORCH_EXT_INLINE Mask resets_at(Positions resets, int step) {

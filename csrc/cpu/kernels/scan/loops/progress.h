@@ -1,9 +1,9 @@
 // What a vector of lanes carries from one piece of a block to the next.
 #pragma once
 
-#include "cpu/kernels/scan/fast_products.h"
-#include "cpu/kernels/scan/fast_sums.h"
-#include "cpu/kernels/scan/words.h"
+#include "cpu/kernels/scan/fast_paths/products.h"
+#include "cpu/kernels/scan/fast_paths/sums.h"
+#include "cpu/kernels/scan/loops/words.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 
@@ -28,6 +28,12 @@ struct Carry {
     prefix = as_prefix(total());
     check.settle_total(prefix);
     tile = Path::empty();
+  }
+
+  TORCH_EXT_INLINE void settle(Check& check, bool prefix_too) {
+    if (prefix_too) check.settle_total(prefix);
+    check.settle_tile(tile);
+    check.see_step(static_cast<const typename Op::Value*>(nullptr), total(), tile);
   }
 
   // With a reset mask, each lane's tiles start at steps of its own: where `age`, which counts steps
@@ -82,10 +88,7 @@ class Progress {
   __attribute__((noinline)) bool set(int64_t v, const General& carry) const {
     typename Path::Check check;
     fast[v] = {Path::as_total(carry.prefix, check), Path::as_tile(carry.tile, check)};
-    check.settle_total(fast[v].prefix);
-    check.settle_tile(fast[v].tile);
-    check.template see_step<false>(static_cast<const typename Op::Value*>(nullptr), fast[v].total(),
-                                   fast[v].tile);
+    fast[v].settle(check, true);
     if (check.passed()) return is_fast_[v] = true;
     set_general(v, carry);
     return false;

@@ -2,7 +2,7 @@
 // Every lane does the same work, so that the bits are those that whole lines get.
 #pragma once
 
-#include "cpu/kernels/scan/general_walk.h"
+#include "cpu/kernels/scan/loops/general_walk.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 
@@ -53,7 +53,7 @@ class TileFold {
     }
     set_lane(lanes.prefix, lane, prefix);
     One one{prefix, get_lane(lanes.tile, lane)};
-    check.template see_step<false>(static_cast<const Value*>(nullptr), one.total(), one.tile);
+    check.see_step(static_cast<const Value*>(nullptr), one.total(), one.tile);
     one.start_tile(check);
     prefix = one.prefix;
   }

@@ -2,8 +2,8 @@
 // order of block.h, so it serves only operators for which grouping makes no difference.
 #pragma once
 
-#include "cpu/kernels/scan/tuning.h"
-#include "cpu/kernels/scan/words.h"
+#include "cpu/kernels/scan/fast_paths/sums.h"
+#include "cpu/kernels/scan/loops/words.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 
@@ -16,10 +16,11 @@ class ExactWalk {
 
  public:
   static void run(const Op& op, const Block& block) {
-    if constexpr (Access<Value>::kFloating) {
-      if (block.output.narrow) return run_as<Known::Yes>(op, block);
+    if (block.output.narrow) return run_as<Known::Yes, Known::Yes>(op, block);
+    if constexpr (Op::kIsInteger) {
+      if (block.input[0].narrow) return run_as<Known::Yes, Known::No>(op, block);
     }
-    run_as<Known::No>(op, block);
+    run_as<Known::No, Known::No>(op, block);
   }
 
  private:
@@ -40,7 +41,7 @@ class ExactWalk {
     static constexpr int source(int) { return kLanes - 1; }
   };
 
-  template <Known kNarrow>
+  template <Known kNarrowInput, Known kNarrowOutput>
   static void run_as(const Op op, const Block& block) {
     const bool exclusive = !Op::kWritesPositions && block.exclusive;
     for (int64_t line = 0; line < block.width; ++line) {
@@ -49,28 +50,41 @@ class ExactWalk {
         const Piece piece = block.pieces[p];
         State prefix = piece.starts_segment ? op.identity() : kept;
         const int64_t full = piece.count / kLanes;
-        const auto take_full = [&](auto reverse, auto exclusive) TORCH_EXT_INLINE_LAMBDA {
-          take<Format<Known::Yes, kNarrow, Known::Yes>>(op, block, line, piece.begin, full,
-                                                        piece.starts_segment ? kUnsettled : 0,
-                                                        kLanes, reverse, exclusive, prefix);
+        const auto take_full = [&](auto with, State& state, auto reverse,
+                                   auto exclusive) TORCH_EXT_INLINE_LAMBDA {
+          return take<FullFormat<kNarrowInput>, FullFormat<kNarrowOutput>>(
+              with, block, line, piece.begin, full, piece.starts_segment ? kUnsettled : 0, kLanes,
+              reverse, exclusive, state);
         };
-        // The usual case gets a loop without branches.
-        block.reverse || exclusive ? take_full(block.reverse, exclusive) : take_full(false, false);
+        // The usual case gets a loop without branches, and any shortcut.
+        using Cheaper = typename ExactShortcut<Op>::Cheaper;
+        bool is_done = !block.reverse && !exclusive && !block.in_place;
+        if constexpr (std::is_same_v<Cheaper, Op>) {
+          is_done = !block.reverse && !exclusive;
+          if (is_done) take_full(op, prefix, false, false);
+        } else if (is_done) {
+          State after = prefix;
+          const Value bits = take_full(Cheaper{}, after, false, false);
+          is_done = ExactShortcut<Op>::held(op, prefix, after, bits);
+          if (is_done) prefix = after;
+        }
+        if (!is_done) take_full(op, prefix, block.reverse, exclusive);
         kept = prefix;
         // Only a segment's end is uneven, so no total is needed of this.
         if (const int rest = piece.count % kLanes; kWrites && rest != 0) {
-          take<Format<Known::No, kNarrow>>(op, block, line, piece.begin + full * kLanes, 1, 1, rest,
-                                           false, exclusive, prefix);
+          take<Format<Known::No, kNarrowInput>, Format<Known::No, kNarrowOutput>>(
+              op, block, line, piece.begin + full * kLanes, 1, 1, rest, false, exclusive, prefix);
         }
       }
     }
   }
 
-  // Moves `prefix`, which is the same in every lane, past some vectors of steps.
-  template <typename Format>
-  static TORCH_EXT_INLINE void take(const Op& op, const Block& block, int64_t line, int64_t step,
-                                    int64_t vectors, int64_t unsettled, int lanes, bool mirrored,
-                                    bool exclusive, State& prefix) {
+  // Moves `prefix`, which is the same in every lane, past some vectors of steps. Returns the OR of
+  // their bits.
+  template <typename In, typename Out, typename AnyOp>
+  static TORCH_EXT_INLINE Value take(const AnyOp& op, const Block& block, int64_t line,
+                                     int64_t step, int64_t vectors, int64_t unsettled, int lanes,
+                                     bool mirrored, bool exclusive, State& prefix) {
     const auto as_vectors = [&](const Stream& stream) TORCH_EXT_INLINE_LAMBDA {
       const int64_t lowest = step + (mirrored ? kLanes - 1 : 0);
       return Stream{stream.data + line * stream.lane_bytes + lowest * stream.step_bytes,
@@ -79,18 +93,21 @@ class ExactWalk {
     const auto in_order = [mirrored](auto v) TORCH_EXT_INLINE_LAMBDA {
       return mirrored ? shuffle<Mirrored<kLanes>>(v, v) : v;
     };
-    const Access<Value, Format> input(as_vectors(block.input[0]), lanes);
-    const Access<Value, Format> output(as_vectors(block.output), lanes);
-    const Access<Position, Format> positions(as_vectors(block.positions), lanes);
+    const Access<Value, In> input(as_vectors(block.input[0]), lanes);
+    const Access<Value, Out> output(as_vectors(block.output), lanes);
+    const Access<Position, Wide<Out>> positions(as_vectors(block.positions), lanes);
     char *from = input.at(0, 0), *to = output.at(0, 0), *positions_to = positions.at(0, 0);
     const int64_t direction = block.reverse ? -1 : 1;
     const Position steps = make_vector<Position>([](int i) { return i; }) + step;
     Position position = block.origin + (block.reverse ? -steps : steps);
 
+    Position bits{};
+
     if constexpr (!kWrites && Tuning<Op>::kCommutes) {
       State totals = op.identity();
       _Pragma("GCC unroll 2") for (; vectors > 0; --vectors) {
         const Value inputs[] = {input.template read<1>(from).step[0]};
+        bits |= bit_cast<Position>(inputs[0]);
         totals = op.combine(totals, op.lift(inputs, position));
       }
       prefix = op.combine(prefix, last_of(scan_lanes(op, totals)));
@@ -98,6 +115,7 @@ class ExactWalk {
     const int64_t settled = vectors - unsettled;
     _Pragma("GCC unroll 2") for (; vectors > 0; --vectors, position += direction * kLanes) {
       const Value inputs[] = {in_order(input.template read<1>(from).step[0])};
+      bits |= bit_cast<Position>(inputs[0]);
       State state = op.lift(inputs, position);
       if (__builtin_expect(vectors <= settled && Tuning<Op>::absorbs(prefix, state), true)) {
         state = prefix;
@@ -117,12 +135,13 @@ class ExactWalk {
         }
       }
     }
+    return bit_cast<Value>(bits);
   }
 
   static TORCH_EXT_INLINE State last_of(State state) { return shuffled<Last>(state, state); }
 
-  template <int kHalf = 1>
-  static TORCH_EXT_INLINE State scan_lanes(const Op& op, State state) {
+  template <int kHalf = 1, typename AnyOp>
+  static TORCH_EXT_INLINE State scan_lanes(const AnyOp& op, State state) {
     if constexpr (kHalf == kLanes) {
       return state;
     } else {

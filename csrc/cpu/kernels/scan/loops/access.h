@@ -17,7 +17,7 @@ using Mask = Vector<int64_t>;  // The result of a comparison.
 constexpr int kLanes = kLanesOf<Doubles>;
 
 template <typename Body, int... kIndex>
-TORCH_EXT_INLINE void repeat(Body& body, std::integer_sequence<int, kIndex...>) {
+TORCH_EXT_INLINE void repeat([[maybe_unused]] Body& body, std::integer_sequence<int, kIndex...>) {
   (body(kIndex), ...);
 }
 
@@ -47,12 +47,16 @@ struct Exchange {
   }
 };
 
+// Transposes squares of this many 64-bit words. A wider register holds two, side by side, which
+// takes fewer shuffles than a larger square would and wastes less on short lines.
+constexpr int kSide = std::min(kLanes, 4);
+
 template <int kSpan = 1, typename V>
-TORCH_EXT_INLINE Steps<V, kLanes> transposed(Steps<V, kLanes> square) {
-  if constexpr (kSpan == kLanes) {
+TORCH_EXT_INLINE Steps<V, kSide> transposed(Steps<V, kSide> square) {
+  if constexpr (kSpan == kSide) {
     return square;
   } else {
-    repeat<kLanes>([&](int i) TORCH_EXT_INLINE_LAMBDA {
+    repeat<kSide>([&](int i) TORCH_EXT_INLINE_LAMBDA {
       if (i & kSpan) return;
       const V a = square.step[i], b = square.step[i | kSpan];
       square.step[i] = shuffle<Exchange<kSpan, 0>>(a, b);
@@ -72,10 +76,18 @@ TORCH_EXT_INLINE Steps<Value, kSteps> reversed(Steps<Value, kSteps> steps) {
 
 // What is known of all the streams of a block. Each unknown costs a branch in the inner loop.
 enum class Known { No, Yes, Varies };
-template <Known kAcross, Known kNarrow, Known kFull = Known::Varies>
+template <Known kAcross, Known kNarrow>
 struct Format {
   static constexpr Known across = kAcross, narrow = kNarrow;
-  static constexpr Known full = kFull;  // Whether every lane is in use.
+  static constexpr bool kFull = false;  // Whether every lane is known to be in use.
+};
+template <Known kNarrow>
+struct FullFormat : Format<Known::Yes, kNarrow> {
+  static constexpr bool kFull = true;
+};
+template <typename Format>
+struct Wide : Format {
+  static constexpr Known narrow = Known::No;
 };
 using AnyFormat = Format<Known::Varies, Known::Varies>;
 
@@ -87,14 +99,14 @@ class Access {
 
  public:
   static constexpr int kParts = kIsReal<Value> ? 1 : 2;
-  // The steps of one line that fill a register. That many of every lane transpose as a square.
-  static constexpr int kSquare = kLanes / kParts;
+  static constexpr int kSquare = kSide / kParts;  // In steps.
   static constexpr bool kFloating = std::is_same_v<V, Doubles>;
 
   // Splitting complex numbers is cheapest if two halves of the lines take alternate lanes.
   static constexpr int lane_of_line(int line) {
     return kParts * line % kLanes + kParts * line / kLanes;
   }
+  static constexpr int line_of_lane(int lane) { return lane / kParts + lane % kParts * kLanes / 2; }
 
   Access() = default;
   // `may_differ` says that the format does not tell whether this stream is narrow.
@@ -106,7 +118,7 @@ class Access {
     });
   }
 
-  TORCH_EXT_INLINE bool is_narrow() const { return kFloating && stream_.narrow; }
+  TORCH_EXT_INLINE bool is_narrow() const { return kMayBeNarrow && stream_.narrow; }
   TORCH_EXT_INLINE bool has_squares() const {
     return is_across() || std::abs(stream_.step_bytes) == kParts * (is_narrow() ? 4 : 8);
   }
@@ -121,8 +133,8 @@ class Access {
   template <int kSteps>
   TORCH_EXT_INLINE Steps<Value, kSteps> read(char*& at, int count = kSteps) const {
     const char* from = std::exchange(at, at + kSteps * stream_.step_bytes);
-    if constexpr (kFloating) {
-      if (is_narrow()) return read_as<Vector<float, kLanes>, kSteps>(from, count);
+    if constexpr (kMayBeNarrow) {
+      if (is_narrow()) return read_as<Narrow, kSteps>(from, count);
     }
     return read_as<V, kSteps>(from, count);
   }
@@ -130,13 +142,17 @@ class Access {
   template <int kSteps>
   TORCH_EXT_INLINE void write(char*& at, Steps<Value, kSteps> values, int count = kSteps) const {
     char* to = std::exchange(at, at + kSteps * stream_.step_bytes);
-    if constexpr (kFloating) {
-      if (is_narrow()) return write_as<Vector<float, kLanes>>(to, values, count);
+    if constexpr (kMayBeNarrow) {
+      if (is_narrow()) return write_as<Narrow>(to, values, count);
     }
     write_as<V>(to, values, count);
   }
 
  private:
+  // Integers are narrow only where the format says so.
+  static constexpr bool kMayBeNarrow = kFloating || Format::narrow == Known::Yes;
+  using Narrow = Vector<std::conditional_t<kFloating, float, int32_t>, kLanes>;
+
   // A register of scattered elements, by the loads or stores that it takes. Two floats go as one.
   template <typename Stored>
   using Moves = std::conditional_t<kParts == 2, Vector<double, sizeof(Stored) / 8>, Stored>;
@@ -146,7 +162,8 @@ class Access {
   }
   TORCH_EXT_INLINE bool is_across() const { return resolve(Format::across, stream_.across); }
   TORCH_EXT_INLINE bool is_full() const {
-    return resolve(Format::full, __builtin_expect(lanes_ == kLanes, true));
+    // With AVX-512 a mask costs less than a branch.
+    return Format::kFull || (kVectorBytes < 64 && __builtin_expect(lanes_ == kLanes, true));
   }
 
   template <typename Stored, int kSteps>
@@ -185,18 +202,24 @@ class Access {
     } else {
       const bool forwards = __builtin_expect(stream_.step_bytes > 0, true);
       if (!forwards) at -= (kSquare - 1) * kParts * sizeof(ElementOf<Stored>);
-      const int first = forwards ? 0 : kLanes - kParts * count;
-      Steps<V, kLanes> lines;
+      const int first = forwards ? 0 : kSide - kParts * count;
+      using Row = Vector<ElementOf<Stored>, kSide>;
+      Steps<V, kSide> lines;
       const auto read_lines = [&](auto get) TORCH_EXT_INLINE_LAMBDA {
-        repeat<kLanes>([&](int i) TORCH_EXT_INLINE_LAMBDA {
-          lines.step[lane_of_line(i)] = convert<ElementOf<V>>(get(at + offset_[i]));
+        repeat<kSide>([&](int i) TORCH_EXT_INLINE_LAMBDA {
+          if constexpr (kSide == kLanes) {
+            lines.step[i] = convert<ElementOf<V>>(get(at + lane_offset(i)));
+          } else {
+            lines.step[i] = convert<ElementOf<V>>(
+                concatenate(get(at + lane_offset(i)), get(at + lane_offset(i + kSide))));
+          }
         });
       };
       if (__builtin_expect(count == kSteps, true)) {
-        read_lines([](const char* line) TORCH_EXT_INLINE_LAMBDA { return load<Stored>(line); });
+        read_lines([](const char* line) TORCH_EXT_INLINE_LAMBDA { return load<Row>(line); });
       } else {
         read_lines([&](const char* line) TORCH_EXT_INLINE_LAMBDA {
-          return load_lanes<Stored>(line, first + kParts * count, first);
+          return load_lanes<Row>(line, first + kParts * count, first);
         });
       }
       const auto steps = bit_cast<Steps<Value, kSteps>>(transposed(lines));
@@ -239,24 +262,33 @@ class Access {
       int first = 0;
       if (__builtin_expect(stream_.step_bytes < 0, false)) {
         at -= (kSquare - 1) * kParts * sizeof(ElementOf<Stored>);
-        first = kLanes - kParts * count;
+        first = kSide - kParts * count;
         values = reversed(values);
       }
-      const auto lines = transposed(bit_cast<Steps<V, kLanes>>(values));
+      using Row = Vector<ElementOf<Stored>, kSide>;
+      const auto lines = transposed(bit_cast<Steps<V, kSide>>(values));
       const auto write_lines = [&](auto put) TORCH_EXT_INLINE_LAMBDA {
         repeat_downwards<kLanes>([&](int i) TORCH_EXT_INLINE_LAMBDA {
-          put(at + offset_[i], convert<ElementOf<Stored>>(lines.step[lane_of_line(i)]));
+          const int lane = lane_of_line(i);
+          const Stored both = convert<ElementOf<Stored>>(lines.step[lane % kSide]);
+          if constexpr (kSide == kLanes) {
+            put(at + offset_[i], both);
+          } else {
+            put(at + offset_[i], half_of(both, lane / kSide));
+          }
         });
       };
       if (__builtin_expect(count == kSteps, true)) {
-        write_lines([](char* line, Stored v) TORCH_EXT_INLINE_LAMBDA { store(line, v); });
+        write_lines([](char* line, Row v) TORCH_EXT_INLINE_LAMBDA { store(line, v); });
       } else {
-        write_lines([&](char* line, Stored v) TORCH_EXT_INLINE_LAMBDA {
+        write_lines([&](char* line, Row v) TORCH_EXT_INLINE_LAMBDA {
           store_lanes(line, v, first + kParts * count, first);
         });
       }
     }
   }
+
+  TORCH_EXT_INLINE int64_t lane_offset(int lane) const { return offset_[line_of_lane(lane)]; }
 
   template <typename Stored>
   TORCH_EXT_INLINE int64_t move_offset(int part, int move) const {

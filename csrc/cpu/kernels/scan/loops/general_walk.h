@@ -2,8 +2,8 @@
 // so one copy serves every format and pass.
 #pragma once
 
-#include "cpu/kernels/scan/progress.h"
-#include "cpu/kernels/scan/streams.h"
+#include "cpu/kernels/scan/loops/progress.h"
+#include "cpu/kernels/scan/loops/streams.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 
@@ -41,6 +41,7 @@ struct GeneralWalk {
     if (!has_ages) taken.count = std::min(rest.count, kTile - rest.phase);
     take(op, block, taken, carry, has_ages ? progress.age + rest.vector : nullptr);
     of_lines ? void(progress.set(rest.vector, carry)) : progress.set_general(rest.vector, carry);
+    rest.step += taken.count;
     rest.count -= taken.count;
     rest.phase += taken.count;
   }
@@ -62,7 +63,7 @@ struct GeneralWalk {
                  : streams.template read<kSquare>(place, inputs);
       _Pragma("GCC unroll 1") for (int i = 0; i < count; ++i, ++done) {
         const Mask resets = resets_at(stretch.resets, done);
-        op.on_reset(inputs[i], resets);
+        if (!block.rows.resets_were_offsets) op.on_reset(inputs[i], resets);
         if (age != nullptr) {
           carry.start_step(
               resets, *age,
