@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import torch_ext
-from bench.harness import Result, Settings, dtype_name, race
+from bench.harness import Group, Result, Settings, dtype_name, race, run_groups
 
 # A dtype, and the bits in the magnitudes of each operand.
 Values = tuple[torch.dtype, int, int]
@@ -46,20 +46,19 @@ STRIDED = ("transposed", "stepped", "outer", "short rows", "0-d", "8 dimensions"
 
 
 def run(settings: Settings) -> Iterator[Result]:
-    groups = {
+    groups: dict[str, Group] = {
         "gcd, contiguous": partial(sweep, "gcd", GCD_VALUES, ["contiguous"], [2**16, 2**20]),
         "gcd, strided": partial(sweep, "gcd", GCD_VALUES[:7], STRIDED, [2**18]),
         "gcd beyond cache": partial(
             sweep, "gcd", GCD_VALUES[5:7], ["contiguous", "transposed"], [2**23]
         ),
+        "gcd, mostly zeros": mostly_zeros,
         "gcd, unsigned": partial(sweep, "gcd", UNSIGNED_VALUES, ["contiguous"], [2**18]),
         "lcm": partial(sweep, "lcm", LCM_VALUES, ["contiguous", "transposed"], [2**12, 2**18]),
         "gcd of 4096, every interface": partial(interfaces, 2**12),
         "gcd of 16 elements": partial(interfaces, 16),
     }
-    for group, results in groups.items():
-        if settings.wants(group):
-            yield from results(group, settings, settings.random(group))
+    return run_groups(settings, groups)
 
 
 def draw_values(rng: random.Random, dtype: torch.dtype, bits: int, *shape: int) -> Tensor:
@@ -103,15 +102,31 @@ def sweep(
     for elements in sizes[:1] if settings.quick else sizes:
         for values in every_values[:2] if settings.quick else every_values:
             for layout in layouts:
-                a, b = draw_operands(rng, values, layout, elements)
-                ours = partial(getattr(torch_ext, name), a, b)
-                peers = {"numpy": partial(getattr(np, name), a.numpy(), b.numpy())}
-                if values not in UNSIGNED_VALUES:  # Torch refuses these.
-                    peers["torch"] = partial(getattr(torch, name), a, b)
-                result = ours()
-                np.testing.assert_array_equal(result.numpy(), peers["numpy"]())
-                case = f"{dtype_name(a.dtype)} of {values[1]} and {values[2]} bits, {layout}"
-                yield race(group, f"{case} {tuple(result.shape)}", ours, peers, result.clone)
+                with settings.case(f"{group}: {values} {layout}"):
+                    a, b = draw_operands(rng, values, layout, settings.size(elements))
+                    ours = partial(getattr(torch_ext, name), a, b)
+                    peers = {"numpy": partial(getattr(np, name), a.numpy(), b.numpy())}
+                    if values not in UNSIGNED_VALUES:  # Torch refuses these.
+                        peers["torch"] = partial(getattr(torch, name), a, b)
+                    result = ours()
+                    np.testing.assert_array_equal(result.numpy(), peers["numpy"]())
+                    case = f"{dtype_name(a.dtype)} of {values[1]} and {values[2]} bits, {layout}"
+                    yield race(group, f"{case} {tuple(result.shape)}", ours, peers, result.clone)
+
+
+def mostly_zeros(group: str, settings: Settings, rng: random.Random) -> Iterator[Result]:
+    for elements in (2**12, 2**18):
+        for bits in (20, 63):
+            for share in (0.5, 0.1, 0.01):
+                a, b = draw_operands(
+                    rng, (torch.int64, bits, bits), "contiguous", settings.size(elements)
+                )
+                a, b = (x * (torch.rand(x.shape) < share) for x in (a, b))
+                case = f"int64 of {bits} bits, {share:.0%} not zero {tuple(a.shape)}"
+                with settings.case(f"{group}: {case}"):
+                    ours, theirs = partial(torch_ext.gcd, a, b), partial(torch.gcd, a, b)
+                    assert torch.equal(ours(), theirs())
+                    yield race(group, case, ours, {"torch": theirs}, a.clone)
 
 
 def interfaces(
@@ -135,6 +150,7 @@ def interfaces(
             partial(torch.compile(lambda x, y: torch.gcd(x, y), fullgraph=True), a, b),
         )
     for case, (our_call, their_call) in calls.items():
-        assert torch.equal(our_call().clone(), their_call())
-        result = race(group, case, our_call, {"torch": their_call})
-        yield dataclasses.replace(result, rival=elements > 16)
+        with settings.case(f"{group}: {case}"):
+            assert torch.equal(our_call().clone(), their_call())
+            result = race(group, case, our_call, {"torch": their_call})
+            yield dataclasses.replace(result, rival=elements > 16)

@@ -11,7 +11,7 @@ import torch
 import torch._functorch.config
 from torch import Tensor
 
-from bench.harness import Call, dtype_name
+from bench.harness import Call, Settings, dtype_name
 from torch_ext._idioms import values_of
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float64, torch.float16)
@@ -61,12 +61,17 @@ def draw_case(rng: random.Random, layout: str, dtype: torch.dtype, elements: int
 
 
 def draw_cases(
-    rng: random.Random, dtypes: tuple[torch.dtype, ...], sizes: tuple[int, ...]
+    settings: Settings,
+    rng: random.Random,
+    dtypes: tuple[torch.dtype, ...],
+    sizes: tuple[int, ...],
+    layouts: int,
 ) -> Iterator[Case]:
+    """That many different layouts for each size and dtype."""
     for elements in sizes:
         for dtype in dtypes:
-            for layout in LAYOUTS:
-                yield draw_case(rng, layout, dtype, elements)
+            for layout in rng.sample(LAYOUTS, layouts):
+                yield draw_case(rng, layout, dtype, settings.size(elements))
 
 
 def numpy_peer(name: str, x: Tensor, dim: int) -> dict[str, Call]:

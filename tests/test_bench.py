@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from bench import __main__ as command
-from bench import harness, sweep
+from bench import gcd, harness, scan_batches, scans, sweep
 from torch_ext._extension import build_info
 
 needs_ops = pytest.mark.skipif(
@@ -54,4 +54,14 @@ def test_the_sweep_passes_on_any_seed(seed, monkeypatch):
         monkeypatch.setattr(module, "time_interleaved", call_once)
     settings = harness.Settings(seed, quick=True, tiny=True)
     assert len(list(sweep.run(settings))) > 40
+    assert settings.failures == []
+
+
+@needs_ops
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("suite", [gcd, scans, scan_batches], ids=lambda suite: suite.__name__)
+def test_the_op_suites_pass_on_any_seed(suite, seed, monkeypatch):
+    monkeypatch.setattr(harness, "time_interleaved", call_once)
+    settings = harness.Settings(seed, quick=True, tiny=True)
+    assert len(list(suite.run(settings))) > 20
     assert settings.failures == []
