@@ -60,6 +60,7 @@ def samples(device):
             (draw(5), draw(5), draw(5), 0, True, True, None),
             {},
         ),
+        "_wide_cumprod": (ops._wide_cumprod.default, (draw(5), 0, True, False, *[None] * 3), {}),
         "_record_sum": (ops._record_sum.default, (draw(5), indices, 0, True, None), {}),
     }
 

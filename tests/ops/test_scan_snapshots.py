@@ -15,7 +15,7 @@ def test_schemas():
     names = [
         *("cumsum", "cumprod", "logcumsumexp", "cummax", "cummin", "linear_scan"),
         *("lengths_to_offsets", "_recurrence", "_softmax_sum", "_record_sum"),
-        "_softmax_correction",
+        *("_softmax_correction", "_wide_cumprod"),
     ]
     packets = [getattr(torch.ops.torch_ext, name) for name in names]
     schemas = [str(getattr(op, name)._schema) for op in packets for name in sorted(op.overloads())]
@@ -49,7 +49,8 @@ torch_ext::_recurrence(Tensor a, Tensor b, SymInt dim, Tensor? initial, Tensor? 
 torch_ext::_recurrence.final(Tensor a, Tensor b, SymInt dim, Tensor? initial, Tensor? weight, int form, bool reverse, Tensor? offsets, Tensor? reset=None, ScalarType? dtype=None, *, bool return_final) -> (Tensor, Tensor)
 torch_ext::_softmax_sum(Tensor g, Tensor y, Tensor x, SymInt dim, bool exclusive, bool reverse, Tensor? offsets, Tensor? reset=None) -> Tensor
 torch_ext::_record_sum(Tensor g, Tensor indices, SymInt dim, bool reverse, Tensor? offsets, Tensor? reset=None) -> Tensor
-torch_ext::_softmax_correction(Tensor g, Tensor y, Tensor x, SymInt dim, bool exclusive, bool reverse, Tensor? offsets, Tensor? reset, Tensor? initial) -> Tensor""",
+torch_ext::_softmax_correction(Tensor g, Tensor y, Tensor x, SymInt dim, bool exclusive, bool reverse, Tensor? offsets, Tensor? reset, Tensor? initial) -> Tensor
+torch_ext::_wide_cumprod(Tensor x, SymInt dim, bool exclusive, bool reverse, Tensor? offsets, Tensor? reset, Tensor? initial) -> Tensor""",
     )
 
 

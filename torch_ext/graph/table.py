@@ -60,6 +60,7 @@ _ALL = (
     Op("_softmax_sum"),
     Op("_softmax_correction"),
     Op("_record_sum"),
+    Op("_wide_cumprod"),
 )
 # A build may leave out a family of ops.
 OPS = tuple(op for op in _ALL if hasattr(torch.ops.torch_ext, op.name))

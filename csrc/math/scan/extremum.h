@@ -40,7 +40,8 @@ struct Extremum : ScanOperator<Value> {
   TORCH_EXT_INLINE State lift(const Inputs& x, Position position) const {
     return {bit_cast<Value>(bits_of(x[0]) ^ inverted), position};
   }
-  static TORCH_EXT_INLINE State combine(State first, State then) {
+  template <typename First = State, typename Then = State>
+  static TORCH_EXT_INLINE First combine(First first, Then then) {
     const auto later = (then.best >= first.best) | (then.best != then.best);
     return {select(later, then.best, first.best), select(later, then.position, first.position)};
   }
@@ -67,15 +68,17 @@ struct RecordSum : ScanOperator<Value, 2> {
   static TORCH_EXT_INLINE State lift(const Inputs& in, Position position) {
     return {in[0], in[1], bit_cast<Value>(bits_of(position) | bits_of(0x1p52)) - 0x1p52};
   }
-  static TORCH_EXT_INLINE State combine(State first, State then) {
-    const auto is_identity = then.index < 0.0;
-    return {
-        select(is_identity | (then.index == first.index), first.sum, splat<Value>(0)) + then.sum,
-        select(is_identity, first.index, then.index),
-        select(is_identity, first.position, then.position)};
+  template <typename First = State, typename Then = State>
+  static TORCH_EXT_INLINE First combine(First first, Then then) {
+    const auto is_identity = then.index < 0;
+    return {select(is_identity | (then.index == first.index), first.sum, decltype(then.sum){}) +
+                then.sum,
+            select(is_identity, first.index, then.index),
+            select(is_identity, first.position, then.position)};
   }
-  static TORCH_EXT_INLINE Value project(State state, const Inputs&) {
-    return select(state.index == state.position, state.sum, splat<Value>(0));
+  template <typename Shown = State>
+  static TORCH_EXT_INLINE auto project(Shown state, const Inputs&) {
+    return select(state.index == state.position, state.sum, decltype(state.sum){});
   }
 };
 

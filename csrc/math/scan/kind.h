@@ -12,6 +12,8 @@
       Sum<Complex<Real>>)                                                           \
   ROW(CheckedSum, CheckedSum<Signed>)                                               \
   ROW(Product, IntegerProduct<Unsigned>, Product<Real>, Product<Complex<Real>>)     \
+  /* Is stored in doubles for their range, but needs only its input's precision. */ \
+  ROW(WideProduct, Product<Real>, Product<Complex<Real>>)                           \
   ROW(Maximum, Extremum<Signed>, Extremum<Real>)                                    \
   ROW(Minimum, Extremum<Signed>, Extremum<Real>)                                    \
   ROW(RecordSum, RecordSum<Real>)                                                   \

@@ -120,7 +120,10 @@ struct ExponentialSum : ScanOperator<Value, kInputs> {
   using State = Exponentials<Value>;
 
   static TORCH_EXT_INLINE State identity() { return State::none(); }
-  static TORCH_EXT_INLINE State combine(State first, State then) { return first + then; }
+  template <typename First = State, typename Then = State>
+  static TORCH_EXT_INLINE First combine(First first, Then then) {
+    return first + then;
+  }
 };
 
 // From inputs (g, y, x), the sum over s up to t of g[s] * e^(x[t] - y[s]): the derivative of

@@ -10,7 +10,8 @@
 //   combine(first, then)    associative; need not commute
 //   project(state, inputs)  the output
 //
-// and overrides whichever of the defaults below it needs to. It is then listed in kind.h.
+// and overrides whichever of the defaults below it needs to. It is then listed in kind.h. Where
+// combine is a template, a GPU also calls it on float32 numbers (cuda/scan/float32/forms.h).
 #pragma once
 
 #include <type_traits>

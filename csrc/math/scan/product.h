@@ -20,7 +20,10 @@ struct Product : ScanOperator<Value> {
   static TORCH_EXT_INLINE State identity() { return unscaled(constant<Value>(1)); }
   static TORCH_EXT_INLINE State start(Value x) { return scaled(x, kFactorBound); }
   static TORCH_EXT_INLINE State lift(const Inputs& x, Position) { return start(x[0]); }
-  static TORCH_EXT_INLINE State combine(State first, State then) { return first * then; }
+  template <typename First = State, typename Then = State>
+  static TORCH_EXT_INLINE First combine(First first, Then then) {
+    return first * then;
+  }
   static TORCH_EXT_INLINE State normalize(State state) { return rescaled(state, kStateBound); }
   static TORCH_EXT_INLINE Value final_value(State state) { return rounded(state); }
   static TORCH_EXT_INLINE Value project(State state, const Inputs&) { return rounded(state); }

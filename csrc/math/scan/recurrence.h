@@ -5,11 +5,13 @@
 namespace torch_ext {
 
 // The function h -> gate * h + term.
-template <typename Number>
+template <typename Gate, typename Term = Gate>
 struct Affine {
-  Number gate, term;
+  Gate gate;
+  Term term;
 
-  TORCH_EXT_INLINE Affine followed_by(Affine then) const {
+  template <typename Then = Affine>
+  TORCH_EXT_INLINE Affine followed_by(Then then) const {
     return {gate * then.gate, then.gate * term + then.term};
   }
 };

@@ -17,7 +17,8 @@ struct Sum : ScanOperator<Value> {
 
   static TORCH_EXT_INLINE State identity() { return {constant<Value>(0)}; }
   static TORCH_EXT_INLINE State lift(const Inputs& x, Position) { return {x[0]}; }
-  static TORCH_EXT_INLINE State combine(State first, State then) {
+  template <typename First = State, typename Then = State>
+  static TORCH_EXT_INLINE First combine(First first, Then then) {
     return {first.total + then.total};
   }
   static TORCH_EXT_INLINE Value project(State state, const Inputs&) { return state.total; }

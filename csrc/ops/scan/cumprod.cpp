@@ -7,15 +7,10 @@ namespace {
 
 using at::Tensor;
 
+extern const ScanOp& kWideCumprod;
+
 struct Cumprod : ScanOp {
-  Cumprod()
-      : ScanOp({"cumprod(Tensor x, SymInt dim, bool exclusive=False, bool reverse=False, "
-                "Tensor? offsets=None, ScalarType? dtype=None, Tensor? reset=None, "
-                "Tensor? initial=None) -> Tensor",
-                {"x"},
-                ScanKind::Product,
-                /*empty_state=*/1,
-                ScanSignature::kGivesFloat32}) {}
+  using ScanOp::ScanOp;
 
   at::ScalarType result_type(const ScanCall& call) const override {
     return accumulating_type(call);
@@ -40,12 +35,28 @@ struct Cumprod : ScanOp {
   // The product of all the factors before each. It is kept wide, because later factors may bring a
   // derivative back from where a narrower dtype would have lost it.
   Tensor product_before(const ScanCall& call, const Tensor& x) const {
-    return scan_like(call, *this, ScanForm::Exclusive, {x, {}, {}, call.initial()}, wide_type(x))
-        .values;
+    return scan_like(call, kWideCumprod, ScanForm::Exclusive, {x, {}, {}, call.initial()}).values;
   }
 };
 
-const RegisteredScan<Cumprod> cumprod;
+// Unlike cumprod with dtype=float64, this lets a GPU multiply narrow factors in float32.
+struct WideCumprod : Cumprod {
+  using Cumprod::Cumprod;
+
+  at::ScalarType result_type(const ScanCall& call) const override {
+    return wide_type(call.tensors[0]);
+  }
+};
+
+const RegisteredScan<Cumprod> cumprod(ScanSignature(
+    "cumprod(Tensor x, SymInt dim, bool exclusive=False, bool reverse=False, Tensor? offsets=None, "
+    "ScalarType? dtype=None, Tensor? reset=None, Tensor? initial=None) -> Tensor",
+    {"x"}, ScanKind::Product, /*empty_state=*/1, ScanSignature::kGivesFloat32));
+const RegisteredScan<WideCumprod> wide_cumprod(ScanSignature(
+    "_wide_cumprod(Tensor x, SymInt dim, bool exclusive, bool reverse, Tensor? offsets, "
+    "Tensor? reset, Tensor? initial) -> Tensor",
+    {"x"}, ScanKind::WideProduct, /*empty_state=*/std::nullopt, ScanSignature::kKeepsDtype));
+const ScanOp& kWideCumprod = wide_cumprod;
 
 }  // namespace
 
