@@ -15,8 +15,8 @@ from torch.utils import cpp_extension
 
 
 def compiled_architectures() -> list[str]:
-    """Those of torch's own GPU kernels. torch.cuda.get_arch_list() is empty with no GPU visible."""
-    return (torch._C._cuda_getArchFlags() or "").split()
+    """Those of torch's own GPU kernels. Up to 2.12, the public list is empty without a GPU."""
+    return torch.cuda.get_arch_list() or (torch._C._cuda_getArchFlags() or "").split()
 
 
 def cuda_architecture_flags(names: str) -> list[str]:

@@ -6,13 +6,15 @@ import pytest
 import torch
 from torch.utils import cpp_extension
 
+from torch_ext._compat.version import TORCH
 from torch_ext_build import _compat
 
 
 @pytest.mark.skipif(not torch.version.cuda, reason="needs a CUDA build of torch")
-def test_torch_lists_its_architectures_in_public_only_with_a_gpu(monkeypatch):
+def test_up_to_2_12_torch_lists_its_architectures_in_public_only_with_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert _compat.compiled_architectures() and not torch.cuda.get_arch_list()
+    assert _compat.compiled_architectures()
+    assert bool(torch.cuda.get_arch_list()) == (TORCH > (2, 12))
 
 
 def test_only_a_private_function_turns_architectures_into_flags():
