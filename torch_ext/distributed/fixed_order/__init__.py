@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.compiler import is_compiling
+from torch.distributed import ProcessGroup
 
 from torch_ext._compat.collectives import group_named, premul_factor, reduce_scatter_single
 from torch_ext._extension import _C, build_info, require
@@ -15,7 +17,10 @@ from torch_ext.distributed.runtime.shared_tensors import empty, uses_our_backend
 
 _Op = dist.ReduceOp | dist.ReduceOp.RedOpType
 _OP_TYPES, _SUM = (dist.ReduceOp, dist.ReduceOp.RedOpType), dist.ReduceOp.SUM
-_HAS_BACKEND = "comm" in build_info.families
+
+# Goes around torch's wrapper and dispatcher, which take longer than a small all-reduce. It returns
+# False, having done nothing, unless the group has our backend.
+_try_backend = _C.comm.all_reduce if "comm" in build_info.families else lambda *_: False
 
 # Every compiled collective claims to write this tensor. So a compiler can neither drop one whose
 # result a rank ignores, nor swap two of them on one rank alone.
@@ -24,7 +29,7 @@ with torch.inference_mode(False):
 
 
 def all_reduce(
-    tensor: torch.Tensor, op: _Op = dist.ReduceOp.SUM, group: dist.ProcessGroup | None = None
+    tensor: torch.Tensor, op: _Op = dist.ReduceOp.SUM, group: ProcessGroup | None = None
 ) -> None:
     """Reduces `tensor` across the ranks in the fixed tree, in place.
 
@@ -35,28 +40,25 @@ def all_reduce(
     Ranks with CPU tensors raise if they disagree on dtype, op or size. With GPU tensors that is not
     checked, because the host would have to wait for the device.
     """
-    # Torch's wrapper and dispatcher take longer than a small all-reduce, so try to go around them.
-    if _HAS_BACKEND and not torch.compiler.is_compiling() and type(op) in _OP_TYPES:
-        target = dist.group.WORLD if group is None else group
-        if type(target) is dist.ProcessGroup and _C.comm.all_reduce(
-            target, tensor, None if op is _SUM else op
-        ):
-            return
-    _reduce("all_reduce", tensor, None, op, group)
+    if group is None:
+        group = dist.group.WORLD
+    is_plain = not is_compiling() and type(group) is ProcessGroup and type(op) in _OP_TYPES
+    if not (is_plain and _try_backend(group, tensor, None if op is _SUM else op)):
+        _reduce("all_reduce", tensor, None, op, group)
 
 
 def reduce_scatter(
     output: torch.Tensor,
     input: torch.Tensor,
     op: _Op = dist.ReduceOp.SUM,
-    group: dist.ProcessGroup | None = None,
+    group: ProcessGroup | None = None,
 ) -> None:
     """Gives rank r's `output` part r of what `all_reduce` would make of `input`."""
     _reduce("reduce_scatter", output, input, op, group)
 
 
 def fixed_order_hook(
-    group: dist.ProcessGroup | None, bucket: dist.GradBucket
+    group: ProcessGroup | None, bucket: dist.GradBucket
 ) -> torch.futures.Future[torch.Tensor]:
     """Gives DDP gradients whose bits do not depend on how they are bucketed.
 
@@ -94,7 +96,7 @@ class FixedOrderReduceScatter:
     torch_ext backend and is given here, the gradient buffers are shared tensors.
     """
 
-    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
+    def __init__(self, group: ProcessGroup | None = None) -> None:
         self._group = group
 
     def allocate(
@@ -108,7 +110,7 @@ class FixedOrderReduceScatter:
         self,
         output_tensor: torch.Tensor,
         input_tensor: torch.Tensor,
-        group: dist.ProcessGroup,
+        group: ProcessGroup,
         op: _Op,
         async_op: bool = False,
     ) -> None:
@@ -125,7 +127,7 @@ def _reduce(
     if dist.get_world_size(group) < 0:  # This process is not in the group.
         return
     group = dist.group.WORLD if group is None else group
-    if not torch.compiler.is_compiling():
+    if not is_compiling():
         _run(output, input, op, group)
     elif type(op) is dist.ReduceOp:  # Dynamo cannot read the factor of a PREMUL_SUM.
         torch.compiler.disable(_run)(output, input, op, group)
