@@ -25,7 +25,7 @@ try:
 except ImportError as error:
     raise ImportError(
         f"torch_ext.transformers needs the package {error.name}: "
-        "pip install 'torch_ext[transformers]'"
+        "pip install --upgrade 'transformers[kernels]'"
     ) from error
 
 __all__ = ["kernelize"]
@@ -49,7 +49,7 @@ def kernelize(model: Model) -> Model:
             "its layers are on a GPU, where mamba_ssm serves them"
             if mixers
             else "it has no Mamba or Mamba-2 layer that transformers marks as replaceable. If it "
-            "should have, check the versions with: pip install 'torch_ext[transformers]'"
+            "should have, run: pip install --upgrade 'transformers[kernels]'"
         )
         warnings.warn(f"kernelize: {type(model).__name__} is unchanged: {cause}", stacklevel=2)
         return model
@@ -107,11 +107,11 @@ def _pass_packing_down(model: nn.Module, mixers: list[nn.Module]) -> None:
     So the mask carries them, which also holds when gradient checkpointing runs a layer again.
     """
     for module in model.modules():
-        is_model = isinstance(module, PreTrainedModel)
+        model_type = module.config.model_type if isinstance(module, PreTrainedModel) else None
         if module in mixers:
             hook = _take_packing_from_mask
         elif any(child in mixers for child in module.children()) or (
-            is_model and module.config.model_type in ("mamba", "falcon_mamba")
+            model_type in ("mamba", "falcon_mamba")
         ):
             hook = _put_packing_on_mask
         else:
@@ -166,10 +166,8 @@ def _scan(
     kept = cache.get_recurrent_states_to_keep(mixer.layer_idx)
     outputs, states = [], []
     for begin, end in itertools.pairwise([0, *range(max(length - kept, 1), length), length]):
-        xs, dts, Bs, Cs, resets = (
-            tensor if tensor is None or not kept else tensor[:, begin:end]
-            for tensor in (x, dt, B, C, reset)
-        )
+        xs, dts, Bs, Cs = (tensor[:, begin:end] if kept else tensor for tensor in (x, dt, B, C))
+        resets = None if reset is None else reset[:, begin:end]
         y, state = selective_scan(
             xs, dts, A, Bs, Cs, D=mixer.D, initial=state, reset=resets, return_final=True
         )
