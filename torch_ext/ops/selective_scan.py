@@ -1,42 +1,10 @@
 """The state-space recurrence of Mamba and Mamba-2."""
 
-from typing import Literal, overload
+from typing import Any
 
 from torch import Tensor
 
 from torch_ext.ops.dispatch import operator, quick
-
-
-@overload
-def selective_scan(
-    x: Tensor,
-    dt: Tensor,
-    A: Tensor,
-    B: Tensor,
-    C: Tensor,
-    *,
-    D: Tensor | None = None,
-    initial: Tensor | None = None,
-    offsets: Tensor | None = None,
-    reset: Tensor | None = None,
-    return_final: Literal[False] = False,
-) -> Tensor: ...
-
-
-@overload
-def selective_scan(
-    x: Tensor,
-    dt: Tensor,
-    A: Tensor,
-    B: Tensor,
-    C: Tensor,
-    *,
-    D: Tensor | None = None,
-    initial: Tensor | None = None,
-    offsets: Tensor | None = None,
-    reset: Tensor | None = None,
-    return_final: Literal[True],
-) -> tuple[Tensor, Tensor]: ...
 
 
 def selective_scan(
@@ -51,7 +19,7 @@ def selective_scan(
     offsets: Tensor | None = None,
     reset: Tensor | None = None,
     return_final: bool = False,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Any:
     """Returns `y`, of the shape and dtype of `x`, without writing the states `h` to memory::
 
         h[t] = exp(dt[t] * A) * h[t - 1] + dt[t] * outer(x[t], B[t])
