@@ -131,7 +131,7 @@ def _ours(interface: str, job: Job) -> Function:
 
 
 def _peers(interface: str, job: Job) -> dict[str, Function]:
-    if interface == "out=" and not job.flags:
+    if interface == "out=" and not job.flags and hasattr(torch, job.name):
         return {"torch": job.call_in(torch, out=True)}
     # Compiling linear_scan's peers takes longer than this whole suite; bench/scans.py does it.
     if interface in COMPILING and "torch" in job.idioms:
