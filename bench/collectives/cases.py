@@ -16,6 +16,7 @@ from torch_ext._compat.collectives import all_gather_single, reduce_scatter_sing
 from torch_ext.distributed import empty
 
 KIB, MIB = 1 << 10, 1 << 20
+EXCHANGES = ("send and receive", "all-to-all", "gather", "scatter")
 _COALESCED_TENSORS = 4
 _PERIOD = 65521  # Of the values, which would take longer to draw than to reduce.
 
@@ -50,6 +51,8 @@ class Prepared(NamedTuple):
 
 def prepare(case: Case, group: dist.ProcessGroup, shared: bool = False) -> Prepared:
     """Every group of the same ranks gets the same inputs."""
+    if case.collective in EXCHANGES:
+        return _exchange(case, group)
     outputs, inputs = _tensors(case, group, shared)
     if case.interface == "functional":
         return Prepared(_functional(case, group, inputs), outputs, inputs)
@@ -159,6 +162,35 @@ def _direct(
     if case.form == "coalesced":
         return coalesced
     return one_by_one if is_async or len(starts) > 1 else partial(starts[0], group=group)
+
+
+def _exchange(case: Case, group: dist.ProcessGroup) -> Prepared:
+    """Rank 0 is the root. A send and receive is a round trip between two ranks."""
+    rank, ranks = group.rank(), group.size()
+    blocks = 1 if case.collective == "send and receive" else ranks
+    count = max(case.size // case.dtype.itemsize // blocks, 1)
+    lengths = {"gather": (blocks, 1), "scatter": (1, blocks)}.get(case.collective, (blocks, blocks))
+    output = torch.zeros(lengths[0] * count, dtype=case.dtype)
+    source = (torch.arange(lengths[1] * count) % _PERIOD + rank).to(case.dtype)
+
+    def listed(tensor: Tensor) -> list[Tensor] | None:
+        return None if rank else list(tensor.chunk(ranks))
+
+    def round_trip() -> None:
+        if rank == 0:
+            dist.send(source, 1, group)
+            dist.recv(output, 1, group)
+        else:
+            dist.recv(output, 0, group)
+            dist.send(output, 0, group)
+
+    calls: dict[str, Call] = {
+        "send and receive": round_trip,
+        "all-to-all": partial(dist.all_to_all_single, output, source, group=group),
+        "gather": partial(dist.gather, source, listed(output), 0, group),
+        "scatter": partial(dist.scatter, output, listed(source), 0, group),
+    }
+    return Prepared(calls[case.collective], [output], [source])
 
 
 def _broadcast_block(block: Tensor, owner: int, own: Tensor, **options: Any) -> Any:

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from mpi4py import MPI
 
-from bench.collectives.cases import Case, Prepared, assert_agree, prepare
+from bench.collectives.cases import EXCHANGES, Case, Prepared, assert_agree, prepare
 from bench.collectives.clock import time_together
 
 
@@ -21,7 +21,20 @@ def through_mpi(case: Case, ours: Prepared) -> Prepared:
     world = MPI.COMM_WORLD
     # NumPy's own arrays get huge pages, on which MPI is up to twice as fast as on torch's tensors.
     output, source = ours.outputs[0].numpy().copy(), ours.inputs[0].numpy().copy()
+
+    def round_trip() -> None:
+        if world.rank == 0:
+            world.Send(source, 1)
+            world.Recv(output, 1)
+        else:
+            world.Recv(output, 0)
+            world.Send(output, 0)
+
     call = {
+        "send and receive": round_trip,
+        "all-to-all": partial(world.Alltoall, source, output),
+        "gather": partial(world.Gather, source, output),
+        "scatter": partial(world.Scatter, source, output),
         "reduce-scatter": partial(world.Reduce_scatter_block, source, output),
         "all-gather": partial(world.Allgather, source, output),
         "all-reduce": partial(world.Allreduce, MPI.IN_PLACE, output),
@@ -30,10 +43,12 @@ def through_mpi(case: Case, ours: Prepared) -> Prepared:
 
 
 def measure(case: Case, group: dist.ProcessGroup) -> dict[str, float]:
-    ours, shared = prepare(case, group), prepare(case, group, shared=True)
-    theirs = through_mpi(case, ours)
-    assert_agree(case, theirs, ours, shared)
-    return time_together({"ours": ours.call, "shared": shared.call, "MPI": theirs.call})
+    ours = prepare(case, group)
+    prepared = {"ours": ours, "MPI": through_mpi(case, ours)}
+    if case.collective not in EXCHANGES:
+        prepared["shared"] = prepare(case, group, shared=True)
+    assert_agree(case, *prepared.values())
+    return time_together({name: each.call for name, each in prepared.items()})
 
 
 def main(folder: Path) -> None:

@@ -67,3 +67,14 @@ def time_training(arguments: Sequence[str], seconds: float) -> dict[str, float]:
     # With two ranks there is one way to add, so the backends agree exactly.
     assert [steps["ours"]() for _ in range(2)] == [steps["Gloo"]() for _ in range(2)]
     return time_together(steps, seconds)
+
+
+def time_many_groups(count: int) -> dict[str, float]:
+    """Creates `count` groups, and then destroys them."""
+
+    def create_and_destroy(backend: str) -> None:
+        for group in [dist.new_group(backend=backend) for _ in range(count)]:
+            dist.destroy_process_group(group)
+
+    backends = {"ours": "torch_ext", "Gloo": "gloo"}
+    return time_together({name: partial(create_and_destroy, b) for name, b in backends.items()})

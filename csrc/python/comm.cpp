@@ -1,7 +1,7 @@
 // torch_ext._C.comm, through which torch_ext/distributed/runtime creates a backend.
 
 #include <ATen/PythonTorchFunctionTLS.h>
-#include <c10/core/impl/TorchDispatchModeTLS.h>
+
 #include <pybind11/chrono.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/autograd/python_variable.h>
@@ -12,6 +12,7 @@
 #include "comm/c10d/backend.h"
 #include "comm/c10d/gloo.h"
 #include "comm/c10d/session.h"
+#include "ops/operands.h"
 
 namespace py = pybind11;
 
@@ -95,24 +96,31 @@ BackendPointer create_backend(int rank, std::vector<std::vector<int>> hosts,
 }
 
 // all_reduce(group, tensor, op), without torch's Python wrapper and dispatcher, which take several
-// times as long as a small all-reduce. Returns False, having done nothing, for a group with another
-// backend, and for a call that a tensor subclass or a mode might want to see.
+// times as long as a small all-reduce. An `op` of None is SUM. Returns False, having done nothing,
+// for a group with another backend, for arguments of other types, and for a call that a tensor
+// subclass or a mode might want to see.
 PyObject* all_reduce(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
   HANDLE_TH_ERRORS
   TORCH_CHECK_TYPE(count == 3, "all_reduce: takes a group, a tensor and an op");
+  py::detail::make_caster<c10d::ProcessGroup> group;
   if (!THPVariable_CheckExact(arguments[1]) || at::impl::torch_function_mode_enabled() ||
-      c10::impl::TorchDispatchModeTLS::stack_len() > 0) {
+      !group.load(arguments[0], /*convert=*/false)) {
     Py_RETURN_FALSE;
   }
   std::vector<at::Tensor> tensors{THPVariable_Unpack(arguments[1])};
-  const BackendPointer backend = our_backend(py::cast<c10d::ProcessGroup&>(arguments[0]));
-  if (!backend || !tensors[0].is_cpu() || !tensors[0].has_storage()) Py_RETURN_FALSE;
+  const BackendPointer backend = our_backend(py::detail::cast_op<c10d::ProcessGroup&>(group));
+  if (!backend || !tensors[0].is_cpu() || !is_plain_memory(tensors[0])) Py_RETURN_FALSE;
   c10d::AllreduceOptions options;
   options.asyncOp = false;
-  if (const py::handle op = arguments[2]; !op.is_none()) {
-    using Type = c10d::ReduceOp::RedOpType;
-    options.reduceOp =
-        py::isinstance<Type>(op) ? c10d::ReduceOp(op.cast<Type>()) : op.cast<c10d::ReduceOp>();
+  using OpType = c10d::ReduceOp::RedOpType;
+  if (const py::handle op = arguments[2]; op.is_none()) {
+    options.reduceOp = c10d::ReduceOp::SUM;
+  } else if (py::isinstance<OpType>(op)) {
+    options.reduceOp = op.cast<OpType>();
+  } else if (py::type::of(op).is(py::type::of<c10d::ReduceOp>())) {
+    options.reduceOp = op.cast<c10d::ReduceOp>();
+  } else {
+    Py_RETURN_FALSE;
   }
   {
     const py::gil_scoped_release released;
