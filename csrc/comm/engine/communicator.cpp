@@ -28,7 +28,9 @@ Communicator::Communicator(Config config)
              config.interrupted),
       heap_(std::move(config.heap)),
       executor_(peers_, *heap_, config.kernel),
-      point_to_point_(peers_, names_) {}
+      point_to_point_(peers_, names_) {
+  peers_.control().shapes = schedules_->shapes();
+}
 
 Communicator::~Communicator() { heap_->close(); }
 

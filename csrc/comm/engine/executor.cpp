@@ -47,7 +47,7 @@ void Executor::begin(const Call& call, const Schedule& schedule, const Request& 
   const bool is_short = rounds_ == 1 && copy_bytes_ <= kShortStagingBytes;
   staging_offset_ = (is_short ? call.sequence % 2 : 2) * kShortStagingBytes;
   commit_staging(staging_offset_ + (is_short ? 1 : schedule.depth) * copy_bytes_);
-  stream_to_peers_ = false;
+  ping_pong_ = stream_to_peers_ = false;
   steps_begun_ = 0;
   if (!is_short || schedule.shared) return;
   for (const Step& step : schedule.steps) {
@@ -67,6 +67,7 @@ void Executor::finish() {
   for (const Step& step : schedule.steps) greatest_lag = std::max(greatest_lag, step.lag);
   try {
     if (schedule.shared) find_shared_tensors();
+    ping_pong_ = uses_ping_pong();
     int64_t turn = 0;
     for (; turn + 2 * kWindowRounds <= rounds_; turn += kWindowRounds)
       run_turns(turn, turn + kWindowRounds);
@@ -77,6 +78,7 @@ void Executor::finish() {
     throw;
   }
   rounds_before_ += rounds_;
+  if (ping_pong_) turns_before_ += rounds_ + greatest_lag - 1;
   if (schedule.shared) release_shared_tensors();
 }
 
@@ -84,7 +86,21 @@ void Executor::finish() {
 void Executor::commit_staging(int64_t bytes) {
   if (bytes <= committed_bytes_) return;
   committed_bytes_ = round_up(bytes, 4 << 10);
-  peers_.memory().commit_staging(peers_.members().local_rank(), committed_bytes_);
+  const Members& members = peers_.members();
+  for (int rank = 0; rank < members.local_size(); ++rank) {
+    // In ping-pong, a rank may be the first to write its peer's.
+    if (rank != members.local_rank() && members.size() != 2) continue;
+    peers_.memory().commit_staging(rank, committed_bytes_);
+  }
+}
+
+// Only once the ranks have compared headers, which tells that the peer has posted its shapes.
+bool Executor::uses_ping_pong() const {
+  const HostMemory& memory = peers_.memory();
+  const bool is_short = staging_offset_ < 2 * kShortStagingBytes;
+  return schedule_->lanes > 0 && !is_short && peers_.members().size() == 2 &&
+         peers_.members().local_size() == 2 &&
+         memory.control(0).shapes[schedule_->index] == memory.control(1).shapes[schedule_->index];
 }
 
 void Executor::lay_out() {
@@ -296,7 +312,7 @@ Executor::Chunk Executor::chunk_of(const Step& step, int position, int64_t round
                          (step.action == Action::Copy && step.target.buffer == Buffer::Output));
   const int64_t count = arriving ? request_->outputs[block].count : request_->count_of(block);
   const int64_t length = std::clamp<int64_t>(count - start, 0, chunk_length_);
-  return {block, position, round, start, length};
+  return {block, position, round, start, length, turns_before_ + round + step.lag, step.lane};
 }
 
 const Block* Executor::strided_block(const Place& place, const Chunk& chunk) const {
@@ -307,6 +323,12 @@ const Block* Executor::strided_block(const Place& place, const Chunk& chunk) con
 
 char* Executor::address(const Place& place, const Chunk& chunk) const {
   const int local_rank = peers_.members().local_rank_of(place.rank), bytes = bytes_in(place.buffer);
+  if (place.staged() && ping_pong_) {
+    const int side = (chunk.turn + peers_.members().local_rank()) % 2;
+    const int lane = (chunk.turn + chunk.lane) % schedule_->lanes;
+    return peers_.memory().staging(side) + staging_offset_ + lane * copy_bytes_ +
+           chunk.position * chunk_length_ * bytes;
+  }
   if (place.staged()) {
     return peers_.memory().staging(local_rank) + staging_offset_ +
            chunk.round % schedule_->depth * copy_bytes_ +

@@ -32,6 +32,8 @@ class Executor {
     int block;
     int position;  // Among the step's blocks.
     int64_t round, start, length;
+    int64_t turn;
+    int lane;
   };
 
   // A Send or Receive that awaits its Finish.
@@ -43,6 +45,7 @@ class Executor {
 
   void commit_staging(int64_t bytes);
   void lay_out();
+  bool uses_ping_pong() const;
   void find_shared_tensors();
   void release_shared_tensors();
   void run_turns(int64_t first, int64_t end);
@@ -69,6 +72,9 @@ class Executor {
   uint64_t rounds_before_ = 0;
   int64_t committed_bytes_ = 0;
 
+  // Added to the turn in ping-pong, so that a collective starts on the side that the last ended on.
+  int64_t turns_before_ = 0;
+
   // By collective, by whether its tensors are shared, and by size.
   StoreTuner tuners_[kCollectiveCount][2][4];
 
@@ -80,7 +86,7 @@ class Executor {
   int64_t longest_block_ = 0, rounds_ = 0, chunk_length_ = 0, stage_bytes_ = 0, copy_bytes_ = 0;
   int64_t staging_offset_ = 0;
   size_t steps_begun_ = 0;
-  bool stream_output_ = false, stream_to_peers_ = false;
+  bool ping_pong_ = false, stream_output_ = false, stream_to_peers_ = false;
   std::vector<const char*> shared_tensors_;  // By local rank.
   std::vector<int64_t> block_starts_;
   std::vector<Unfinished> unfinished_;

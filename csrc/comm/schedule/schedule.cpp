@@ -4,6 +4,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "comm/schedule/ping_pong.h"
+
 namespace torch_ext::comm {
 
 int64_t Schedule::chunk_length(int64_t longest_block, int element_bytes, int partial_bytes) const {
@@ -79,6 +81,8 @@ void Schedule::check_bounds(const Members& members) const {
 }
 
 void ScheduleTable::add(bool shared, int64_t from_bytes, Schedule schedule) {
+  schedule.index = count_++;
+  if (schedule.index < shapes_.size()) shapes_[schedule.index] = assign_lanes(schedule);
   choices_[2 * static_cast<int>(schedule.collective) + shared].push_back(
       {from_bytes, std::move(schedule)});
 }

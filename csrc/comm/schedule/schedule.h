@@ -31,6 +31,7 @@ struct Step {
   std::vector<int> blocks, peers;
   Place target;
   std::vector<Place> sources;
+  int lane = 0;  // See ping_pong.h.
 };
 
 struct Schedule {
@@ -38,6 +39,8 @@ struct Schedule {
   std::vector<Step> steps;
   int64_t stage_slots, partial_slots, depth, chunk_bytes;
   bool shared;
+  int lanes = 0;     // See ping_pong.h.
+  size_t index = 0;  // In its ScheduleTable.
 
   int64_t chunk_length(int64_t longest_block, int element_bytes, int partial_bytes) const;
 
@@ -59,12 +62,18 @@ class ScheduleTable {
   int64_t staging_bytes() const;
   void check_bounds(const Members& members) const;
 
+  // What assign_lanes has returned, by Schedule::index.
+  using Shapes = std::array<uint8_t, 32>;
+  const Shapes& shapes() const { return shapes_; }
+
  private:
   struct Choice {
     int64_t from_bytes;
     Schedule schedule;
   };
   std::array<std::vector<Choice>, 2 * kCollectiveCount> choices_;
+  size_t count_ = 0;
+  Shapes shapes_{};
 };
 
 }  // namespace torch_ext::comm

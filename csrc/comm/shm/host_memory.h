@@ -74,7 +74,10 @@ struct ControlBlock {
   alignas(64) Counter done_reading;  // The last collective in which it read peers' tensors.
 
   alignas(64) Doorbell doorbell;  // For all the counters above.
-  std::atomic<int> processor;     // One more than the core on which this rank last ran.
+
+  std::atomic<int> processor;  // One more than the core on which this rank last ran.
+
+  alignas(64) ScheduleTable::Shapes shapes;  // Constant once the group is created.
 
   EventCount packets;  // A packet has arrived for this rank, or there is room to send one.
   EventCount nudges;   // A peer asks this rank's background thread to move a message along.
