@@ -1,5 +1,9 @@
 """The native collectives give the fixed tree's bits, in every form."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -193,3 +197,23 @@ def test_any_dtype_can_be_moved(rank, size):
         gathered = torch.empty_like(inputs)
         all_gather_single(gathered, inputs[rank])
         assert_same_bits(gathered, inputs)
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_a_blocking_call_uses_intra_op_threads_and_keeps_its_bits():
+    """In a process of its own, since OpenMP's threads do not survive a fork."""
+    script = """
+import os, torch, torch.distributed as dist
+dist.init_process_group("torch_ext", store=dist.HashStore(), rank=0, world_size=1)
+torch.set_num_threads(1)
+op = torch._C._distributed_c10d._make_nccl_premul_sum(0.3)
+x = torch.randn(3_000_001).bfloat16()
+expected, reduced, gathered = (x.float() * 0.3).bfloat16(), x.clone(), torch.empty_like(x)
+torch.set_num_threads(2)
+before = len(os.listdir("/proc/self/task"))
+dist.all_reduce(reduced, op)
+assert len(os.listdir("/proc/self/task")) == before + 1
+dist.all_gather([gathered], x)
+assert torch.equal(reduced, expected) and torch.equal(gathered, x)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

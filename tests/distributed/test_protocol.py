@@ -135,7 +135,7 @@ def mixed_collectives(seed, count):
 
     def one(step):
         n = together.randrange(longest if step % 100 == 0 else 50)
-        kind, root, shared = together.randrange(6), together.randrange(size), step % 3 == 0
+        kind, root, shared = together.randrange(8), together.randrange(size), step % 3 == 0
         window, own = slice(step % 1000, step % 1000 + size * n), slice(rank * n, (rank + 1) * n)
         x = buffers[shared][: size * n].copy_(multiples[rank + 1][window])
         result, expected, later = x, multiples[total][window], alone.random() < 0.1
@@ -154,6 +154,15 @@ def mixed_collectives(seed, count):
         elif kind == 4:
             expected = multiples[root + 1][window]
             work = dist.broadcast(x, root, async_op=later)
+        elif kind == 5:
+            expected = torch.cat([multiples[peer + 1][window][own] for peer in range(size)])
+            work = dist.all_to_all_single(x, x, async_op=later)
+        elif kind == 6:
+            before = (rank - 1) % size
+            expected = multiples[before + 1][window]
+            send = dist.isend(multiples[rank + 1][window], (rank + 1) % size, tag=step)
+            work = dist.irecv(x, None if step % 2 else before, tag=step)
+            send.wait()
         else:
             expected = multiples[rank + 1][window]
             work = dist.barrier(async_op=later)
