@@ -128,6 +128,18 @@ def test_a_send_arrives_though_its_handle_tensor_and_group_are_dropped(rank):
         assert torch.equal(received, values(count))
 
 
+@on_ranks(2)
+def test_destroy_completes_the_future_of_a_pending_send(rank):
+    x = values(COUNTS[-1])
+    if rank == 0:
+        future = dist.isend(x, 1).get_future()
+        dist.destroy_process_group()
+        assert future.done()
+    else:
+        time.sleep(0.1)
+        dist.recv(x, 0)
+
+
 @on_ranks(*LAYOUTS, timeout=20)
 def test_destroy_gives_up_messages_that_no_rank_will_match(rank):
     send, receive = dist.isend(values(COUNTS[-1]), 1 - rank), dist.irecv(values(1), 1 - rank, tag=1)

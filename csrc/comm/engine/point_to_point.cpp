@@ -253,6 +253,8 @@ void PointToPoint::drain(Clock::duration limit) {
     } else if (!wait(*operation, std::chrono::ceil<Timeout>(limit))) {
       peers_.break_group(peers_.own_name() + " has left the group with a message unfinished");
     }
+    // This thread was its waiter, so no background thread does this.
+    if (operation->done.load()) operation->on_done();
   }
   oldest(false);
   while (callbacks_->load() > in_callback) std::this_thread::sleep_for(kHelperDelay);
