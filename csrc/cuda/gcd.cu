@@ -82,6 +82,41 @@ struct WriteLowBits {
   }
 };
 
+// For 64-bit magnitudes below 2^32. The 64-bit steps use doubles, which most GPUs are slow at.
+TORCH_EXT_DEVICE void compute_in_32_bits(const uint64_t (&a)[kGroup], const uint64_t (&b)[kGroup],
+                                         bool lcm, uint64_t (&result)[kGroup]) {
+  uint32_t x[kGroup], y[kGroup], gcd[kGroup];
+  TORCH_EXT_UNROLLED
+  for (int i = 0; i < kGroup; ++i) x[i] = uint32_t(a[i]), y[i] = uint32_t(b[i]);
+  gcd_of(x, y, gcd);
+  TORCH_EXT_UNROLLED
+  for (int i = 0; i < kGroup; ++i) {
+    result[i] = lcm ? uint64_t{exact_quotient(x[i], gcd[i])} * y[i] : gcd[i];
+  }
+}
+
+// Returns whether every result fits U.
+template <typename U>
+TORCH_EXT_DEVICE bool compute(const U (&a)[kGroup], const U (&b)[kGroup], bool lcm,
+                              U (&result)[kGroup]) {
+  if constexpr (sizeof(U) == 8) {
+    U all_bits = 0;
+    TORCH_EXT_UNROLLED
+    for (int i = 0; i < kGroup; ++i) all_bits |= a[i] | b[i];
+    if (all_bits <= UINT32_MAX) {
+      compute_in_32_bits(a, b, lcm, result);
+      return true;
+    }
+  }
+  gcd_of(a, b, result);
+  U wrapped = 0;
+  if (lcm) {
+    TORCH_EXT_UNROLLED
+    for (int i = 0; i < kGroup; ++i) result[i] = lcm_of(a[i], b[i], result[i], wrapped);
+  }
+  return wrapped == 0;
+}
+
 template <typename U>
 TORCH_EXT_KERNEL(kThreads, 4)
 void gcd_kernel(const GcdArguments arguments) {
@@ -114,13 +149,7 @@ void gcd_kernel(const GcdArguments arguments) {
     with_integer_type(plan.operand[GcdPlan::kB].dtype, ReadMagnitudes<U>{group[GcdPlan::kB], b});
   }
 
-  gcd_of(a, b, result);
-  U wrapped = 0;
-  if (plan.lcm) {
-    TORCH_EXT_UNROLLED
-    for (int i = 0; i < kGroup; ++i) result[i] = lcm_of(a[i], b[i], result[i], wrapped);
-  }
-  bool fits = wrapped == 0;
+  bool fits = compute(a, b, plan.lcm, result);
   TORCH_EXT_UNROLLED
   for (int i = 0; i < kGroup; ++i) fits &= i >= count || result[i] <= plan.limit;
   TORCH_EXT_KERNEL_ASSERT(fits, "torch_ext: a gcd or lcm does not fit its dtype; pass a wider one");
