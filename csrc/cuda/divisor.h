@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "cuda/vendor.h"
+#include "math/portable.h"
 
 namespace torch_ext::gpu {
 
@@ -21,7 +22,7 @@ class Divisor {
     multiplier_ += Unsigned((((Wide{1} << shift_) - value) << (8 * sizeof(Signed))) / value);
   }
 
-  TORCH_EXT_DEVICE Signed value() const { return value_; }
+  TORCH_EXT_HOST_DEVICE Signed value() const { return value_; }
 
   TORCH_EXT_DEVICE Signed quotient(Signed n) const {
     return (multiply_high(Unsigned(n), multiplier_) + n) >> shift_;

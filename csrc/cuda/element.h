@@ -2,9 +2,6 @@
 // kernel computes in. With a constant dtype, all but one branch folds away.
 #pragma once
 
-#include <c10/util/BFloat16.h>
-#include <c10/util/Half.h>
-
 #include <type_traits>
 
 #include "cuda/vendor.h"
@@ -30,51 +27,90 @@ constexpr DType kAccumulator = std::is_integral_v<Value>         ? DType::Int64
                                : std::is_floating_point_v<Value> ? DType::Float64
                                                                  : DType::Complex128;
 
-// For a dtype of Value's own sort: integer, real or complex.
-template <typename Value>
-TORCH_EXT_DEVICE Value read_element(const void* address, DType dtype) {
+// The half types in memory. These are not c10's, whose headers take as long to compile as a kernel.
+struct Float16 {
+  uint16_t bits;
+
+  static TORCH_EXT_DEVICE Float16 of(float x) { return {float_to_half(x)}; }
+  TORCH_EXT_DEVICE float value() const { return half_to_float(bits); }
+};
+
+struct BFloat16 {
+  uint16_t bits;
+
+  static TORCH_EXT_DEVICE BFloat16 of(float x) {
+    if constexpr (has_bfloat16_conversion()) return {float_to_bfloat16(x)};
+    const auto word = bit_cast<uint32_t>(x);
+    return {uint16_t(x != x ? 0x7fc0 : (word + 0x7fff + (word >> 16 & 1)) >> 16)};
+  }
+  TORCH_EXT_DEVICE float value() const { return bit_cast<float>(uint32_t{bits} << 16); }
+};
+
+template <typename Stored>
+constexpr bool kIsHalf = std::is_same_v<Stored, Float16> || std::is_same_v<Stored, BFloat16>;
+
+// Calls visit(Tag<Stored>{}) with the type in memory of a dtype of Value's own sort: integer, real
+// or complex. For a Value of float, that dtype is not float64.
+template <typename Value, typename Visit>
+TORCH_EXT_DEVICE decltype(auto) with_stored_type(DType dtype, Visit&& visit) {
   if constexpr (std::is_integral_v<Value>) {
-    return with_integer_type(dtype, [address](auto tag) {
-      return static_cast<Value>(*static_cast<const typename decltype(tag)::type*>(address));
-    });
+    return with_integer_type(dtype, visit);
   } else if constexpr (std::is_floating_point_v<Value>) {
-    if (dtype == DType::Float32) return element_at<float>(address);
-    if (dtype == DType::BFloat16) return static_cast<float>(element_at<c10::BFloat16>(address));
-    if (dtype == DType::Float16) return static_cast<float>(element_at<c10::Half>(address));
-    return static_cast<Value>(element_at<double>(address));
-  } else if (dtype == DType::Complex64) {
-    const auto parts = element_at<Pack<float, 2>>(address);
-    return {parts.item[0], parts.item[1]};
+    if constexpr (sizeof(Value) == 8) {
+      if (dtype == DType::Float64) return visit(Tag<double>{});
+    }
+    if (dtype == DType::Float32) return visit(Tag<float>{});
+    return dtype == DType::BFloat16 ? visit(Tag<BFloat16>{}) : visit(Tag<Float16>{});
   } else {
-    const auto parts = element_at<Pack<double, 2>>(address);
-    return {parts.item[0], parts.item[1]};
+    if (dtype == DType::Complex64) return visit(Tag<Pack<float, 2>>{});
+    return visit(Tag<Pack<double, 2>>{});
   }
 }
 
-// Likewise. Integers wrap, and half types are rounded through float, as Tensor.to does.
+template <typename Value, typename Stored>
+TORCH_EXT_DEVICE Value from_stored(Stored stored) {
+  if constexpr (kIsHalf<Stored>) {
+    return stored.value();
+  } else if constexpr (std::is_arithmetic_v<Stored>) {
+    return static_cast<Value>(stored);
+  } else {
+    return {stored.item[0], stored.item[1]};
+  }
+}
+
+// Integers wrap, and half types are rounded through float, as Tensor.to does.
+template <typename Stored, typename Value>
+TORCH_EXT_DEVICE Stored to_stored(Value value) {
+  if constexpr (kIsHalf<Stored>) {
+    return Stored::of(float(value));
+  } else if constexpr (std::is_arithmetic_v<Stored>) {
+    return static_cast<Stored>(value);
+  } else {
+    using Part = std::remove_extent_t<decltype(Stored::item)>;
+    return {{Part(value.re), Part(value.im)}};
+  }
+}
+
+// For any dtype of Value's own sort.
+template <typename Value>
+TORCH_EXT_DEVICE Value read_element(const void* address, DType dtype) {
+  if constexpr (std::is_same_v<Value, float>) {
+    if (dtype == DType::Float64) return float(element_at<double>(address));
+  }
+  return with_stored_type<Value>(dtype, [address](auto stored) {
+    return from_stored<Value>(element_at<typename decltype(stored)::type>(address));
+  });
+}
+
 template <typename Value>
 TORCH_EXT_DEVICE void write_element(void* address, DType dtype, Value value) {
-  if constexpr (std::is_integral_v<Value>) {
-    with_integer_type(dtype, [address, value](auto tag) {
-      using T = std::make_unsigned_t<typename decltype(tag)::type>;
-      *static_cast<T*>(address) = static_cast<T>(value);
-    });
-  } else if constexpr (std::is_floating_point_v<Value>) {
-    const auto single = static_cast<float>(value);
-    if (dtype == DType::Float32) {
-      element_at<float>(address) = single;
-    } else if (dtype == DType::BFloat16) {
-      element_at<c10::BFloat16>(address) = c10::BFloat16(single);
-    } else if (dtype == DType::Float16) {
-      element_at<c10::Half>(address) = c10::Half(single);
-    } else {
-      element_at<double>(address) = value;
-    }
-  } else if (dtype == DType::Complex64) {
-    element_at<Pack<float, 2>>(address) = {{float(value.re), float(value.im)}};
-  } else {
-    element_at<Pack<double, 2>>(address) = {{value.re, value.im}};
+  if constexpr (std::is_same_v<Value, float>) {
+    if (dtype == DType::Float64) return void(element_at<double>(address) = value);
   }
+  with_stored_type<Value>(dtype, [address, value](auto stored) {
+    using Stored = typename decltype(stored)::type;
+    element_at<Stored>(address) = to_stored<Stored>(value);
+  });
 }
 
 TORCH_EXT_HOST_DEVICE constexpr bool is_same_sort(DType a, DType b) {
@@ -113,8 +149,8 @@ TORCH_EXT_DEVICE_CALL Value read_cast_element(const void* address, DType dtype, 
   } else {
     if (is_single) number = {float(number.re), float(number.im)};
     if constexpr (std::is_floating_point_v<Value>) {
-      if (through == DType::BFloat16) return float(c10::BFloat16(float(number.re)));
-      return through == DType::Float16 ? float(c10::Half(float(number.re))) : number.re;
+      if (through == DType::BFloat16) return BFloat16::of(float(number.re)).value();
+      return through == DType::Float16 ? Float16::of(float(number.re)).value() : number.re;
     } else {
       return number;
     }

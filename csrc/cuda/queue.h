@@ -25,8 +25,10 @@ class Queue {
   virtual const Hardware& hardware() const = 0;
   virtual void* stream() const = 0;
 
-  // Zeroed memory for the kernels launched next. At most one call; aligned to 16 bytes.
-  virtual void* scratch(size_t bytes) = 0;
+  // Memory for the kernels launched next, aligned to 16 bytes. At most one call of either.
+  virtual void* allocate(size_t bytes) = 0;
+  // The same, zeroed.
+  void* scratch(size_t bytes);
 
   virtual void check_launch() const = 0;
 

@@ -1,9 +1,11 @@
 // The fixed tree across ranks. A thread takes a few neighbouring elements through all of it.
 
+#include <c10/util/BFloat16.h>
 #include <c10/util/Float8_e4m3fn.h>
 #include <c10/util/Float8_e4m3fnuz.h>
 #include <c10/util/Float8_e5m2.h>
 #include <c10/util/Float8_e5m2fnuz.h>
+#include <c10/util/Half.h>
 
 #include <iterator>
 
@@ -19,7 +21,6 @@ using reduce::Operator;
 
 // Ranks whose loads are in flight together: one subtree, held in registers.
 constexpr int kSubtree = 4;
-constexpr int kMaxDepth = 48;
 
 struct ReduceArguments {
   ReducePlan plan;
@@ -33,6 +34,7 @@ class Reducer {
   using Accumulator = std::conditional_t<std::is_arithmetic_v<T>, T, float>;
   static constexpr int kCount = sizeof(T) == 8 ? 2 : 4;
   using Stored = Pack<T, kCount>;
+  using Values = Pack<Accumulator, kCount>;
 
   TORCH_EXT_DEVICE Reducer(const ReduceArguments& arguments, int64_t first)
       : plan_(arguments.plan),
@@ -41,23 +43,28 @@ class Reducer {
         is_one_pack_(arguments.is_aligned && count_ == kCount) {}
 
   TORCH_EXT_DEVICE void run() const {
-    Values pending[kMaxDepth], total;
+    Values total;
     int depth = 0;
     for (int64_t done = 0;; ++done) {
       total = subtree(done * kSubtree);
       const bool is_last = (done + 1) * kSubtree >= plan_.ranks;
       for (int64_t bits = done; is_last ? depth > 0 : bits & 1; bits >>= 1) {
-        total = combine(pending[--depth], total);
+        total = combine(pending(--depth), total);
       }
       if (is_last) break;
-      pending[depth++] = total;
+      pending(depth++) = total;
     }
     write(total);
   }
 
  private:
-  using Values = Pack<Accumulator, kCount>;
   static constexpr bool kIsInteger = std::is_integral_v<T>;
+
+  // The stack of subtrees that wait for their right siblings. It is indexed at run time, so in a
+  // local array it would be a stack frame, in slow memory.
+  static TORCH_EXT_DEVICE Values& pending(int depth) {
+    return reinterpret_cast<Values*>(shared_memory())[depth * thread_count() + thread_index()];
+  }
 
   TORCH_EXT_DEVICE Stored read(int64_t rank) const {
     const T* row = static_cast<const T*>(plan_.input) + rank * plan_.rank_stride + first_;
@@ -148,21 +155,25 @@ class Reducer {
 template <typename T>
 TORCH_EXT_KERNEL(kMaxThreads, 4)
 void reduce_kernel(const ReduceArguments arguments) {
-  const int64_t thread = (arguments.first_block + block_index()) * kMaxThreads + thread_index();
+  const int64_t thread = (arguments.first_block + block_index()) * thread_count() + thread_index();
   const int64_t first = thread * Reducer<T>::kCount;
   if (first < arguments.plan.count) Reducer<T>(arguments, first).run();
 }
 
 template <typename T>
 void launch_for(const ReducePlan& plan, Queue& queue) {
-  constexpr int64_t kPerBlock = kMaxThreads * Reducer<T>::kCount;
+  // The stack has an entry for each bit set in the count of finished subtrees.
+  const int depth = 63 - __builtin_clzll((plan.ranks + kSubtree - 1) / kSubtree);
+  const int stack_bytes = depth * sizeof(typename Reducer<T>::Values);
+  const int threads = stack_bytes * kMaxThreads <= kMaxSharedBytes ? kMaxThreads : kThreadMultiple;
+  const int64_t per_block = threads * Reducer<T>::kCount;
   const uintptr_t addresses = reinterpret_cast<uintptr_t>(plan.input) |
                               reinterpret_cast<uintptr_t>(plan.output) |
                               plan.rank_stride * sizeof(T);
   const bool is_aligned = addresses % alignof(typename Reducer<T>::Stored) == 0;
   ReduceArguments arguments{plan, 0, is_aligned};
-  launch_blocks(reduce_kernel<T>, (plan.count + kPerBlock - 1) / kPerBlock, kMaxThreads, 0, queue,
-                arguments);
+  launch_blocks(reduce_kernel<T>, (plan.count + per_block - 1) / per_block, threads,
+                threads * stack_bytes, queue, arguments);
 }
 
 }  // namespace

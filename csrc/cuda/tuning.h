@@ -5,12 +5,14 @@ namespace torch_ext::gpu {
 
 // Kernels are compiled for blocks of up to this many threads, which is also Hygon's default bound.
 constexpr int kMaxThreads = 256;
+constexpr int kMaxScanThreads = 128;
 // Blocks are whole warps of either size.
 constexpr int kThreadMultiple = 64;
+// The shared memory that every GPU gives a block without being asked.
+constexpr int kMaxSharedBytes = 48 << 10;
 
 struct Tuning {
-  int scan_threads;      // A power of two.
-  int scan_movers;       // How many of them copy the tile. Each pays for working out its share.
+  int scan_threads;      // A power of two, up to kMaxScanThreads.
   int scan_tile_bytes;   // Shared memory for one tile of all operands.
   int scan_strip_bytes;  // How far a tile reaches across the lines of an outer axis.
   int scan_fan_in;       // A power of two: how many tiles' totals one tile gathers at once.
@@ -21,12 +23,12 @@ enum class Architecture { Turing, Ampere, Hopper, Cdna, Rdna, Hygon };
 // Each row follows from the size of the architecture's shared memory.
 constexpr Tuning tuning_for(Architecture architecture) {
   constexpr Tuning kTable[] = {
-      /* Turing */ {128, 128, 20 << 10, 128, 32},
-      /* Ampere */ {128, 128, 20 << 10, 128, 32},
-      /* Hopper */ {256, 128, 40 << 10, 256, 32},
-      /* Cdna   */ {128, 128, 20 << 10, 128, 32},
-      /* Rdna   */ {128, 128, 20 << 10, 128, 32},
-      /* Hygon  */ {128, 128, 20 << 10, 128, 32},
+      /* Turing */ {128, 20 << 10, 128, 32},
+      /* Ampere */ {128, 40 << 10, 128, 32},
+      /* Hopper */ {128, 40 << 10, 256, 32},
+      /* Cdna   */ {128, 20 << 10, 128, 32},
+      /* Rdna   */ {128, 20 << 10, 128, 32},
+      /* Hygon  */ {128, 20 << 10, 128, 32},
   };
   return kTable[static_cast<int>(architecture)];
 }

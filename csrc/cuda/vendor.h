@@ -2,9 +2,9 @@
 // tests/gpu/emulator replaces this file to run the same kernels on the host.
 #pragma once
 
-#include <c10/macros/Macros.h>
 #include <cuda_runtime.h>
 
+#include <cassert>
 #include <cstdint>
 
 #include "cuda/queue.h"
@@ -18,7 +18,10 @@
 #include "hip/vendor.h"
 #else
 
-#define TORCH_EXT_KERNEL_ASSERT(condition, message) CUDA_KERNEL_ASSERT((condition) && message)
+#ifdef NDEBUG
+#error "kernels report bad values through assertions, so they must be compiled without NDEBUG"
+#endif
+#define TORCH_EXT_KERNEL_ASSERT(condition, message) assert((condition) && message)
 
 // Registers are rationed so that `blocks` fit a multiprocessor, if it holds that many threads.
 #if __CUDA_ARCH__ >= 800
@@ -36,15 +39,8 @@
 
 namespace torch_ext::gpu {
 
-TORCH_EXT_DEVICE constexpr int warp_size() { return 32; }
-
 // Whether a block may wait for one with a lower index. NVIDIA's own scan, in CUB, counts on it.
 TORCH_EXT_DEVICE constexpr bool starts_blocks_in_order() { return true; }
-
-// The word of the lane `distance` below. Every lane of the warp must call this together.
-TORCH_EXT_DEVICE uint32_t shuffle_up(uint32_t word, int distance) {
-  return __shfl_up_sync(~0u, word, distance);
-}
 
 // Words that other blocks see without a fence. Each is atomic by itself; the pair need not be.
 TORCH_EXT_DEVICE void store_relaxed(uint64_t* pair, uint64_t first, uint64_t second) {
@@ -93,6 +89,60 @@ TORCH_EXT_DEVICE void finish_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
+}
+
+// A kernel's only argument, where the launch has put it.
+template <typename Arguments>
+TORCH_EXT_DEVICE const Arguments& in_place(const Arguments& arguments) {
+  return arguments;
+}
+
+// x itself, but what is computed from the result cannot be moved out of an enclosing loop. There it
+// would hold registers all through the inner loops.
+TORCH_EXT_DEVICE int not_hoisted(int x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
+// Conversions round to nearest, with ties to even.
+TORCH_EXT_DEVICE float half_to_float(uint16_t bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+TORCH_EXT_DEVICE uint16_t float_to_half(float x) {
+  uint16_t bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
+
+TORCH_EXT_DEVICE constexpr bool has_bfloat16_conversion() {
+#if __CUDA_ARCH__ >= 800
+  return true;
+#else
+  return false;
+#endif
+}
+// Converting a pair is several times as fast as converting one.
+TORCH_EXT_DEVICE uint16_t float_to_bfloat16(float x) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %1;" : "=r"(pair) : "f"(x));
+  return uint16_t(pair);
+}
+
+// The hardware's approximations, to about 2^-22. Subnormal results may be zero. The logarithm's
+// error is absolute for arguments from 0.5 to 2.
+TORCH_EXT_DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+TORCH_EXT_DEVICE float fast_log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+TORCH_EXT_DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 }  // namespace torch_ext::gpu

@@ -15,7 +15,7 @@ import torch_ext
 
 BARRIERS = [
     f"{path.name}:{number}"
-    for path in sorted(emulation.ROOT.glob("csrc/cuda/scan/*"))
+    for path in sorted(emulation.ROOT.glob("csrc/cuda/scan/**/*.h"))
     for number, line in enumerate(path.read_text().splitlines(), 1)
     if line.strip() == "barrier();"
 ]
@@ -48,10 +48,9 @@ def passes_in_a_child(**machine):
     return os.waitpid(child, 0)[1] == 0
 
 
-@pytest.mark.parametrize("warp_size", [32, 64])
-def test_sums_are_right_with_no_fault_planted(warp_size):
-    assert passes_in_a_child(warp_size=warp_size, assumed_warp_size=warp_size)
-    assert sums_are_right(warp_size=warp_size)
+def test_sums_are_right_with_no_fault_planted():
+    assert passes_in_a_child()
+    assert sums_are_right()
     assert emulation.barriers_reached() == set(BARRIERS)
 
 
@@ -60,17 +59,14 @@ def test_a_removed_barrier_is_caught(barrier):
     assert not passes_in_a_child(removed_barrier=barrier)
 
 
-def test_a_wrong_wave_size_is_caught():
-    assert not passes_in_a_child(warp_size=32, assumed_warp_size=64)
-
-
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("shape", [(40_000,), (3000, 5), (300, 70)], ids=str)
-def test_bits_do_not_depend_on_the_gpu(shape):
-    a, b = torch.rand(shape, dtype=torch.float64) ** 0.01, torch.randn(shape, dtype=torch.float64)
+def test_bits_do_not_depend_on_the_gpu(shape, dtype):
+    a, b = torch.rand(shape, dtype=dtype) ** 0.01, torch.randn(shape, dtype=dtype)
     offsets = torch.tensor([0, 7, 7, 200, shape[0]])
     results = []
-    for architecture, warp_size in itertools.product(emulation.ARCHITECTURES[1:], [32, 64]):
-        emulate(len(results), architecture=architecture, warp_size=warp_size)
+    for architecture in emulation.ARCHITECTURES:
+        emulate(len(results), architecture=architecture)
         results.append(
             [torch_ext.cumsum(b, 0), torch_ext.linear_scan(a, b, 0, reverse=True, offsets=offsets)]
         )
@@ -96,6 +92,21 @@ def test_invalid_offsets_assert_and_stay_in_bounds(shape, dtype):
         initial = torch.rand(count, *shape[1:])
         with pytest.raises(RuntimeError, match="offsets must run from 0"):
             torch_ext.linear_scan(x, x, 0, initial=initial, reverse=trial % 2 == 0, offsets=valid)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("count", [3, 9000])
+def test_the_kernel_asserts_on_bad_lengths(count, dtype):
+    lengths = torch.ones(3, count, dtype=dtype)
+    most = torch.iinfo(dtype).max - count + 1
+    for place in (0, count // 2, count - 1):
+        for length in (-1, most + 1):
+            lengths[1, place] = length
+            with pytest.raises(RuntimeError, match="a length is negative, or the total overflows"):
+                torch_ext.lengths_to_offsets(lengths)
+        lengths[1, place] = most
+        assert torch_ext.lengths_to_offsets(lengths)[1, -1] == torch.iinfo(dtype).max
+        lengths[1, place] = 1
 
 
 def test_an_infinite_gate_counts_wherever_it_falls_in_a_run():
@@ -134,6 +145,6 @@ def test_a_reverse_scan_starts_past_four_billion(shape, huge):
     tail = x[-30_000:].flip(0)
     expected = torch.cat([part.cumsum(0, dtype=torch.uint8) for part in tail.tensor_split([5000])])
     offsets = torch.tensor([0, len(x) - 5000, len(x)])
-    emulate(architecture="hopper", only_blocks=10)
+    emulate(architecture="hopper", only_blocks=20)
     torch_ext.cumsum(x, 0, reverse=True, offsets=offsets, out=x)
     assert torch.equal(x[-30_000:].flip(0), expected)

@@ -69,16 +69,15 @@ def sanitized_environment():
         "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
         "PYTHONPATH": os.pathsep.join([str(HERE), str(ROOT)]),
         "OMP_NUM_THREADS": "1",
+        "TORCH_EXT_TESTS_EMULATE_GPU": "1",
     }
 
 
 class Settings(ctypes.Structure):
     _fields_ = (
         ("seed", ctypes.c_int64),
-        ("warp_size", ctypes.c_int),
         ("order", ctypes.c_int),
         ("architecture", ctypes.c_int),
-        ("assumed_warp_size", ctypes.c_int),
         ("only_blocks", ctypes.c_int),
         ("removed_barrier", ctypes.c_char_p),
         ("offsets", ctypes.c_void_p),
@@ -98,10 +97,8 @@ def library():
 def emulate(
     seed=0,
     *,
-    warp_size=None,
     order=None,
     architecture=None,
-    assumed_warp_size=0,
     only_blocks=0,
     removed_barrier="",
     offsets=None,
@@ -109,10 +106,8 @@ def emulate(
     """What is not given is drawn for each launch, so equal bits show that none of it matters."""
     settings = Settings(
         seed,
-        warp_size or -1,
         ORDERS.index(order) if order else -1,
         ARCHITECTURES.index(architecture) if architecture else -1,
-        assumed_warp_size,
         only_blocks,
         removed_barrier.encode(),
         None if offsets is None else offsets.data_ptr(),

@@ -12,7 +12,7 @@ from torch_ext._extension import build_info
 pytestmark = pytest.mark.skipif(len(build_info.families) < 4, reason="this build leaves out ops")
 
 # With the length of a thread's run.
-SUMS = {torch.float32: 33, torch.bfloat16: 66, torch.int32: 33, torch.int64: 33, torch.int8: 66}
+SUMS = {torch.float32: 55, torch.bfloat16: 110, torch.int32: 55, torch.int64: 33, torch.int8: 110}
 
 
 def placed(x, skipped):
@@ -58,9 +58,10 @@ def test_many_dimensions_that_do_not_merge(device):
 
 @pytest.mark.parametrize("name", ["cumsum", "cumprod", "logcumsumexp"])
 @pytest.mark.parametrize("shape", [(9000, 3), (700, 45), (12, 900)], ids=str)
-def test_bits_do_not_depend_on_axis_alignment_or_direction(name, shape, device):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_bits_do_not_depend_on_axis_alignment_or_direction(name, shape, dtype, device):
     scan = getattr(torch_ext, name)
-    x = (1 + torch.randn(shape, dtype=torch.float64) / 50).to(device)
+    x = (1 + torch.randn(shape, dtype=dtype) / 50).to(device)
     expected = scan(x, 0)
     assert torch.equal(scan(placed(x, 1), 0), expected)
     assert torch.equal(scan(x.t(), 1).t(), expected)
@@ -97,6 +98,23 @@ def test_integers_reduce_across_ranks(dtype, device):
         x = torch.randint(-(2**62), 2**62, shape).to(dtype)
         got = torch.ops.torch_ext.reduce_ranks(placed(x.to(device), shape[0] % 3), op)
         assert torch.equal(got.cpu(), tree(combine, list(x)))
+
+
+@pytest.mark.parametrize("ranks", [16, 17, 32_767, 32_768])
+def test_the_stack_of_subtrees_holds_any_number_of_ranks(ranks, device):
+    x = torch.randint(1000, (ranks, 5))
+    assert torch.equal(torch.ops.torch_ext.reduce_ranks(x.to(device)).cpu(), x.sum(0))
+
+
+@pytest.mark.parametrize("bits", [31, 32, 33])
+def test_int64_gcd_and_lcm_on_either_side_of_32_bits(bits, device):
+    factor = torch.randint(1, 2**12, (2000,))
+    a, b = (torch.randint(2 ** (bits - 1), 2**bits, (2000,)) // factor * factor for _ in range(2))
+    a[:4], b[:4] = torch.tensor([0, 1, -1, 1]) * (2**bits - 1), torch.tensor([0, 0, 1, 2**20])
+    gcd = torch.gcd(a, b)
+    assert torch.equal(torch_ext.gcd(a.to(device), b.to(device)).cpu(), gcd)
+    b //= 16
+    assert torch.equal(torch_ext.lcm(a.to(device), b.to(device)).cpu()[1:], torch.lcm(a, b)[1:])
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Sequential NumPy scans in extended precision, and a generator of inputs to compare them on."""
 
 import itertools
+import os
 import random
 
 import numpy as np
@@ -121,12 +122,18 @@ def recurrence(a, b, dim, initial=None, **options):
     return by_segment(scan, [a, b], dim, **options)
 
 
+def is_from_float32_loop(result):
+    on_gpu = result.is_cuda or "TORCH_EXT_TESTS_EMULATE_GPU" in os.environ
+    return on_gpu and result.is_floating_point() and result.itemsize <= 4
+
+
 def assert_rounds(got, exact, scale):
-    """`got` is `exact` rounded once, but for a double's errors on numbers of size `scale`."""
+    """`got` is `exact` rounded once, but for the scan's own errors on numbers of size `scale`."""
     info = torch.finfo(got.dtype)
+    precision = 2.0**-19 if is_from_float32_loop(got) else 2.0**-46
     with np.errstate(all="ignore"):
         error = np.abs(widened(got) - exact)
-        allowed = info.eps * np.abs(exact) + 2.0**-46 * scale + info.tiny * info.eps
+        allowed = info.eps * np.abs(exact) + precision * scale + info.tiny * info.eps
         overflows = (np.abs(exact) > info.max) & ~np.isfinite(widened(got))
     assert np.all((error <= allowed) | overflows | (widened(got) == exact))
 

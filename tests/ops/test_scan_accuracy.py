@@ -38,7 +38,7 @@ def test_a_log_sum_near_zero_keeps_its_relative_precision(dtype, largest, device
     exact = ref.widened(x.real[40]) + np.log1p(terms.cumsum(0)[40:])
     got = torch_ext.logcumsumexp(x.to(device), 0)[40:]
     # A subnormal term has fewer digits, as in torch.
-    ref.assert_rounds(got, exact, abs(exact) + abs(largest) + 2.0**-1020)
+    ref.assert_rounds(got, exact, abs(exact) + abs(largest) + 4 * torch.finfo(dtype).tiny)
 
 
 def test_log_sums_of_probabilities_are_no_less_accurate_than_those_of_torch(device):

@@ -22,88 +22,91 @@ TORCH_EXT_DEVICE int claim_tile(const ScanArguments<Op>& arguments) {
   return int(ticket);
 }
 
-// A sum needs many tiles under way to keep memory busy; other operators need the registers.
-template <typename Op, typename DTypes>
-constexpr int kResidentBlocks = DTypes::kFixed ? (sizeof(typename Op::State) == 8 ? 5 : 4) : 2;
+// How many blocks should fit a multiprocessor, which rations the registers: to 96, 128 or 255.
+template <typename Op, typename Form>
+constexpr int kResidentBlocks =
+    !kIsReal<typename Op::Value>                                             ? 2
+    : sizeof(typename Op::State) <= 16 && sizeof(typename Form::Inputs) <= 8 ? 5
+                                                                             : 4;
 
-template <typename Op, typename DTypes>
-TORCH_EXT_KERNEL(kMaxThreads, (kResidentBlocks<Op, DTypes>))
-void scan_kernel(const ScanArguments<Op> arguments) {
+template <typename Op, typename Form>
+TORCH_EXT_KERNEL(kMaxScanThreads, (kResidentBlocks<Op, Form>))
+void scan_kernel(const ScanArguments<Op> given) {
+  const ScanArguments<Op>& arguments = in_place(given);
   const Tiling& tiling = arguments.tiling;
   const Tile tile(tiling, claim_tile(arguments), arguments.segments.reverse);
-
-  StagedTile staged[ScanPlan::kRoles];
-  const auto stage = [&](int role) {
-    staged[role] = StagedTile(tile, tiling.image[role], role, DTypes::of(tiling, role));
-  };
-  TORCH_EXT_UNROLLED
-  for (int role = ScanPlan::kInput; role < ScanPlan::kInput + Op::kInputs; ++role) {
-    const Image& image = tiling.image[role];
-    stage(role);
-    if (image.data != nullptr) staged[role].template move<true>(tile, image);
-  }
-  stage(ScanPlan::kOutput);
-  if constexpr (Op::kWritesPositions) stage(ScanPlan::kPositions);
-
-  if (arguments.segments.offsets != nullptr) {
-    arguments.segments.check(int64_t{tile.number} * thread_count() + thread_index(),
-                             tiling.tiles * thread_count());
-  }
+  const StagedOperands staged(tiling, tile);
 
   // Every thread makes the first turn. Only lines that are single runs need more.
   int slot = thread_index();
+  TORCH_EXT_NOT_UNROLLED
   do {
-    const Run<Op, DTypes> run(arguments, tile, staged, slot);
-    typename Op::State prefix = Op::identity();
+    Run<Op, Form> run(arguments, tile, staged, slot);
     if (slot < thread_count()) {
       finish_copies();
       barrier();
-      if (tiling.size[kAlong] > tiling.run_length) {
-        prefix =
-            Tree<Op>(tiling, tile, arguments.mailboxes, run.line(), run.number(), run.has_line())
-                .prefix(run.total());
-      }
+    }
+    const Node<Op> total = run.total();
+    typename Op::State prefix = Op::identity();
+    if (tiling.size[kAlong] > tiling.run_length) {
+      prefix = Tree<Op>(tiling, tile, arguments.mailboxes).prefix(run.line(), run.number(), total);
     }
     run.write_results(prefix);
     slot += thread_count();
   } while (slot < tiling.slots);
   barrier();
+  staged.write_back(arguments.segments.reverse);
 
-  staged[ScanPlan::kOutput].template move<false>(tile, tiling.image[ScanPlan::kOutput]);
-  if constexpr (Op::kWritesPositions) {
-    const Image& image = tiling.image[ScanPlan::kPositions];
-    if (image.data != nullptr) staged[ScanPlan::kPositions].template move<false>(tile, image);
+  // This comes last, since the call that reports a failure would push live registers to memory.
+  if (arguments.segments.offsets != nullptr) {
+    arguments.segments.check(int64_t{tile.number} * thread_count() + thread_index(),
+                             tiling.tiles * thread_count());
   }
 }
 
-template <typename DTypes, typename Op>
+template <typename Op>
+InputType input_type(const ScanPlan& plan, int input) {
+  const DType dtype = plan.operand[ScanPlan::kInput + input].dtype, result = plan.function.dtype;
+  if (input == 0 && Op::kCastsInput) return {dtype, !is_widening(dtype, result), result};
+  return {dtype, !is_same_sort(dtype, result), kAccumulator<typename Op::Value>};
+}
+
+template <typename Op, typename Form>
+Access access_of(const ScanPlan& plan, const InputType (&type)[3]) {
+  const bool wants_float64 =
+      plan.function.dtype == DType::Float64 && plan.function.kind != ScanKind::WideProduct;
+  if (wants_float64 && !std::is_same_v<Form, WideForm<Op>>) return Access::kNever;
+  using Inputs = typename Form::Inputs;
+  const auto is_constant = [&](int i) { return plan.operand[ScanPlan::kInput + i].step == 0; };
+  return std::min({access_as<decltype(Inputs::first)>(type[0], is_constant(0)),
+                   access_as<decltype(Inputs::second)>(type[1], is_constant(1)),
+                   access_as<decltype(Inputs::third)>(type[2], is_constant(2))});
+}
+
+template <typename Op, typename Form>
 void launch_scan_kernel(const Op& op, const ScanPlan& plan, Queue& queue) {
   ScanArguments<Op> arguments;
   static_assert(sizeof(arguments) <= 4096, "the limit on a kernel's arguments");
   arguments.op = op;
   arguments.exclusive = plan.exclusive;
-  for (int i = 0; i < Op::kInputs; ++i) {
-    const DType dtype = plan.operand[ScanPlan::kInput + i].dtype;
-    arguments.casts[i] = i == 0 ? !is_widening(dtype, plan.function.dtype)
-                                : !is_same_sort(dtype, plan.function.dtype);
-  }
+  for (int i = 0; i < 3; ++i) arguments.input[i] = input_type<Op>(plan, i);
+  arguments.access = access_of<Op, Form>(plan, arguments.input);
   arguments.segments = {plan.offsets, plan.segments, plan.length,
                         plan.offsets_dtype == DType::Int64, plan.reverse};
   const Tiling& tiling = arguments.tiling;
-  const OperatorSize size{Op::kInputs, sizeof(typename Op::State), Op::kWritesPositions ? 8 : 0};
-  plan_tiling(plan, size, queue.hardware(), arguments.tiling);
+  plan_tiling(plan, sizeof(Node<Op>), queue.hardware(), arguments.tiling);
 
   arguments.tickets = nullptr;
   arguments.mailboxes = nullptr;
   if (tiling.layers > 1) {
     // The last layer posts nothing. One more mailbox makes room for the counter.
     const int64_t rows = int64_t{tiling.layers - 1} * (tiling.fan_in == 2 ? 1 : 2);
-    const int64_t count = rows * (tiling.tiles / tiling.layers) * tiling.tile_lines;
+    const int64_t count = rows * (tiling.tiles / tiling.layers) * tiling.tile_lines.value();
     void* scratch = queue.scratch((count + 1) * sizeof(Mailbox<Op>));
     arguments.mailboxes = static_cast<Mailbox<Op>*>(scratch) + 1;
     arguments.tickets = static_cast<uint32_t*>(scratch);
   }
-  launch_blocks(scan_kernel<Op, DTypes>, tiling.tiles, tiling.threads, tiling.shared_bytes, queue,
+  launch_blocks(scan_kernel<Op, Form>, tiling.tiles, tiling.threads, tiling.shared_bytes, queue,
                 arguments);
 }
 

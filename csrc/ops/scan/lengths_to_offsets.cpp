@@ -2,7 +2,6 @@
 // their arguments and no derivative, so it registers itself.
 
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/ops/_assert_async.h>
 #include <torch/library.h>
 
 #include "ops/batch.h"
@@ -31,12 +30,6 @@ bool finish_rows(const at::Tensor& offsets) {
 // The kernel leaves -1 from the first bad length on.
 void finish_offsets(const at::Tensor& lengths, const at::Tensor& offsets) {
   if (offsets.numel() == 0) return;
-  if (!offsets.is_cpu()) {
-    offsets.select(-1, 0).zero_();
-    const at::Tensor totals = offsets.select(-1, -1);
-    return at::_assert_async((totals.dim() == 0 ? totals : totals.min()).ge(0),
-                             "lengths_to_offsets: a length is negative, or the total overflows");
-  }
   const bool is_int32 = offsets.scalar_type() == at::kInt;
   if (is_int32 ? finish_rows<int32_t>(offsets) : finish_rows<int64_t>(offsets)) return;
   const auto shortest = lengths.min().item<int64_t>();
@@ -62,6 +55,13 @@ at::Tensor compute_offsets(const at::Tensor& lengths) {
   shape.back() += 1;
   at::Tensor offsets = new_output(shape, type, device);
   if (device.is_meta()) return offsets;
+  if (!device.is_cpu()) {
+    if (lengths.numel() == 0) return offsets.zero_();
+    // The last offset is the final state of an exclusive scan. The kernel asserts that it is valid.
+    run_scan_kernel(op, ScanKind::CheckedSum, {nullptr, {lengths}, -1, ScanForm::Exclusive},
+                    {offsets.slice(-1, 0, -1), {}, offsets.slice(-1, -1)});
+    return offsets;
+  }
   run_scan_kernel(op, ScanKind::CheckedSum, {nullptr, {lengths}, -1}, {offsets.slice(-1, 1)});
   finish_offsets(lengths, offsets);
   return offsets;

@@ -2,6 +2,7 @@
 
 #include "cuda/kernels.h"
 
+#include <cstring>
 #include <memory>
 #include <stdexcept>
 
@@ -18,8 +19,7 @@ namespace {
 // Mirrored in emulation.py. A negative field is drawn anew for each launch.
 struct Settings {
   int64_t seed;
-  int warp_size, order, architecture;
-  int assumed_warp_size, only_blocks;
+  int order, architecture, only_blocks;
   const char* removed_barrier;
   const void* offsets;  // Replaces a scan's, which the CPU would not let through if invalid.
 };
@@ -42,11 +42,10 @@ class EmulatedQueue final : public Queue {
     const int architecture = draw(settings.architecture, 2 * kArchitectures);
     hardware_.tuning = architecture < kArchitectures
                            ? tuning_for(static_cast<Architecture>(architecture))
-                           : Tuning{2 << (architecture - kArchitectures), 32, 20 << 10, 32, 4};
+                           : Tuning{2 << (architecture - kArchitectures), 20 << 10, 32, 4};
     hardware_.multiprocessors = 1 << 2 * draw(-1, 4);
     if (settings.architecture < 0 && draw(-1, 4) == 0) hardware_.max_blocks = 3;
     machine.starts_blocks_in_order = architecture <= static_cast<int>(Architecture::Hopper);
-    machine.warp_size = settings.warp_size >= 0 ? settings.warp_size : 32 << draw(-1, 2);
     machine.block_order = static_cast<Order>(draw(settings.order, 3));
     machine.thread_order = static_cast<Order>(draw(settings.order, 3));
     machine.resident_blocks = 1 << draw(-1, 5);
@@ -56,9 +55,9 @@ class EmulatedQueue final : public Queue {
   const Hardware& hardware() const override { return hardware_; }
   void* stream() const override { return nullptr; }
 
-  void* scratch(size_t bytes) override {
-    scratch_ = std::make_unique<char[]>(bytes);
-    return scratch_.get();
+  void* allocate(size_t bytes) override {
+    scratch_.reset(new char[bytes]);
+    return std::memset(scratch_.get(), 0xFF, bytes);
   }
 
   void check_launch() const override {
@@ -80,9 +79,22 @@ void launch_gcd_or_overflow(const GcdPlan& plan, Queue& queue) {
   }
 }
 
+// lengths_to_offsets gives a CPU an inclusive scan into all offsets but the first. It gives a GPU
+// an exclusive one into all but the last, which is the final state.
+void plan_offsets_for_a_gpu(ScanPlan& plan) {
+  ScanPlan::Operand& output = plan.operand[ScanPlan::kOutput];
+  char* second = static_cast<char*>(output.data);
+  const int size = size_of(output.dtype);
+  plan.exclusive = true;
+  plan.operand[ScanPlan::kFinal] = {second + (plan.length - 1) * size, output.dtype, 0};
+  output.data = second - size;
+  for (auto& dim : plan.lines.dim) dim.stride[ScanPlan::kFinal] = dim.stride[ScanPlan::kOutput];
+}
+
 void launch_scan_with_offsets(const ScanPlan& original, Queue& queue) {
   ScanPlan plan = original;
   if (settings.offsets != nullptr) plan.offsets = settings.offsets;
+  if (plan.function.kind == ScanKind::CheckedSum) plan_offsets_for_a_gpu(plan);
   launch_scan(plan, queue);
 }
 
@@ -114,7 +126,6 @@ extern "C" void emulate(const Settings* wanted) {
   if (wanted == nullptr) return;
   settings = *wanted;
   machine.random.seed(settings.seed);
-  machine.assumed_warp_size = settings.assumed_warp_size;
   machine.only_blocks = settings.only_blocks;
   machine.removed_barrier = settings.removed_barrier;
 }

@@ -24,7 +24,7 @@ namespace {
   std::abort();
 }
 
-enum class Status { Ready, Polling, AtShuffle, AtBarrier, Done };
+enum class Status { Ready, Polling, AtBarrier, Done };
 
 struct Copy {
   void* shared;
@@ -38,8 +38,6 @@ struct Thread {
   Block* block = nullptr;
   int index = 0;
   Status status = Status::Done;
-  uint32_t shuffled = 0;
-  int distance = 0;
   std::vector<Copy> copies;
   std::optional<Fiber> fiber;
 };
@@ -85,27 +83,10 @@ int count_of(Status status, const Thread* threads, int size) {
   return std::count_if(threads, threads + size, [=](auto& one) { return one.status == status; });
 }
 
-// A warp runs as far ahead of the others as the barriers let it.
-void run_warp(Thread* lanes, const std::vector<uint32_t>& order) {
-  const int size = machine.warp_size;
-  for (;;) {
-    for (const int lane : order) {
-      if (lanes[lane].status <= Status::Polling) resume(lanes[lane]);
-    }
-    if (count_of(Status::AtShuffle, lanes, size) < size) return;
-    for (int lane = size - 1; lane >= 0; --lane) {
-      const int source = lane - lanes[lane].distance;
-      if (source >= 0) lanes[lane].shuffled = lanes[source].shuffled;
-      lanes[lane].status = Status::Ready;
-    }
-  }
-}
-
 // Up to the next barrier. Returns whether the block has ended.
 bool run_block(Block& block) {
-  const auto lanes = in_order(machine.thread_order, machine.warp_size);
-  for (const int warp : in_order(machine.thread_order, block.size / machine.warp_size)) {
-    run_warp(block.thread + warp * machine.warp_size, lanes);
+  for (const int i : in_order(machine.thread_order, block.size)) {
+    if (block.thread[i].status <= Status::Polling) resume(block.thread[i]);
   }
   const int waiting = count_of(Status::AtBarrier, block.thread, block.size);
   const int done = count_of(Status::Done, block.thread, block.size);
@@ -140,8 +121,8 @@ Block* start_block(uint32_t index, const Grid& grid) {
 }  // namespace
 
 void run_grid(const Grid& grid, const std::function<void()>& thread) {
-  if (grid.blocks == 0 || grid.threads > kMaxThreads || grid.threads % machine.warp_size != 0 ||
-      grid.shared_bytes > 48 << 10) {
+  if (grid.blocks == 0 || grid.threads > kMaxThreads || grid.threads % kThreadMultiple != 0 ||
+      grid.shared_bytes > kMaxSharedBytes) {
     crash("invalid launch");
   }
   kernel = &thread;
@@ -168,7 +149,6 @@ void run_grid(const Grid& grid, const std::function<void()>& thread) {
   }
 }
 
-int warp_size() { return machine.assumed_warp_size ?: machine.warp_size; }
 bool starts_blocks_in_order() { return machine.starts_blocks_in_order; }
 int thread_index() { return current->index; }
 int thread_count() { return current->block->size; }
@@ -185,13 +165,6 @@ void barrier(const char* file, int line) {
   if (machine.removed_barrier.empty() || name != machine.removed_barrier) {
     wait_as(Status::AtBarrier);
   }
-}
-
-uint32_t shuffle_up(uint32_t word, int distance) {
-  current->shuffled = word;
-  current->distance = distance;
-  wait_as(Status::AtShuffle);
-  return current->shuffled;
 }
 
 uint32_t take_ticket(uint32_t* counter) { return (*counter)++; }

@@ -1,6 +1,6 @@
 #include "plan/gcd.h"
 #include "cuda/kernels.h"
-#include "cuda/torch_queue.h"
+#include "cuda/torch/queue.h"
 
 namespace torch_ext::gpu {
 

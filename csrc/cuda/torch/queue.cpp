@@ -1,4 +1,4 @@
-#include "cuda/torch_queue.h"
+#include "cuda/torch/queue.h"
 
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAException.h>
@@ -48,9 +48,8 @@ TorchQueue::TorchQueue(c10::Device device)
       hardware_(hardware_of(device)),
       stream_(c10::cuda::getCurrentCUDAStream(device.index()).stream()) {}
 
-void* TorchQueue::scratch(size_t bytes) {
+void* TorchQueue::allocate(size_t bytes) {
   scratch_ = c10::cuda::CUDACachingAllocator::get()->allocate(bytes);
-  C10_CUDA_CHECK(cudaMemsetAsync(scratch_.get(), 0, bytes, static_cast<cudaStream_t>(stream_)));
   return scratch_.get();
 }
 

@@ -19,20 +19,23 @@ enum Axis : int8_t { kInner, kAlong, kOuter, kAxes, kNoAxis = kAxes };
 
 constexpr int kVectorBytes = 16;
 
-// One operand's part of a tile, in shared memory. It keeps the operand's dtype, its order in
-// memory and its alignment to 16 bytes, so that it moves as whole vectors whatever the shape.
+// An image is one operand's part of a tile, in shared memory. It keeps the operand's dtype, its
+// order in memory and its alignment to 16 bytes, so that it moves as whole vectors whatever the
+// shape.
 struct Image {
   char* data;  // Null if the scan has no such operand.
   char* end;   // Of all the operand's memory.
   DType dtype;
+  int8_t element_bytes;
 
   // In bytes.
-  int64_t stride[kAxes];
-  int pitch[kAxes];
-  int offset;
+  int64_t stride[kAxes];  // In global memory.
+  int pitch[kAxes];       // In shared memory.
+  int offset;             // From the start of shared memory.
 
-  // The image moves as planes of rows of strips. A team of lanes takes every so many rows, which
-  // all have the same alignment.
+  // The image is copied as planes of rows, and each row is a strip: elements that lie evenly
+  // spaced, usually side by side. A strip is copied in units, which are aligned vectors if it is
+  // contiguous, and otherwise its elements.
   Axis strip_axis;
   int strip_unit;        // A strip has this many bytes for each step on strip_axis.
   int64_t element_step;  // Zero for a contiguous strip; otherwise, bytes between its elements.
@@ -40,9 +43,10 @@ struct Image {
     Axis axis;
     int pitch;
     int64_t stride;
-  } loop[2];  // Rows, then planes.
-  Divisor<int> lanes, teams;
-  bool is_wide;  // Whether a lane has more to move within a strip than it has strips.
+  } loop[2];                 // Rows, then planes.
+  Divisor<int> units, rows;  // The most that a strip has, and that a plane has.
+  int rows_at_once;          // How many whole strips the threads cover, and at least one.
+  bool is_simple;            // Whether there is one plane, of strips that start on a vector.
 };
 
 // The dimensions that are no axis of a tile. Each at least doubles the number of tiles, which is
@@ -50,7 +54,10 @@ struct Image {
 struct OtherDims {
   static constexpr int kMax = 30;
   int dims;
-  Layout<ScanPlan::kRoles>::Dim dim[kMax];
+  struct Dim {
+    Divisor<int> size;
+    int64_t stride[ScanPlan::kRoles];  // In bytes.
+  } dim[kMax];
 };
 
 struct Tiling {
@@ -60,32 +67,32 @@ struct Tiling {
 
   // A slot is a run within a tile, numbered inner line first, then run, then outer line. Only where
   // lines are single runs can there be more slots than threads.
-  Divisor<int> inner_lines, runs;
+  Divisor<int> inner_lines, runs, tile_lines;
   int slots;
-  int threads, movers;
-  // Whether each power-of-two group of a line's runs starts at a multiple of its size in slots.
-  bool is_regular;
+  int threads;
 
   // Tiles are numbered inner axis first, then outer axis, other dimensions and, last, along the
   // lines. The tiles at one place along the lines make a layer.
   Divisor<int> inner_tiles, outer_tiles, layer_tiles;
   int layers;
   int64_t tiles;
-  int tile_lines;
   int fan_in;  // See Tree::publish.
 
-  // Shared memory: the images, a state and a flag for each thread, and the tile's number.
-  int states_offset, flags_offset, ticket_offset, shared_bytes;
+  // Shared memory holds the images, the tree's nodes and the tile's number.
+  int nodes_offset, ticket_offset, shared_bytes;
 
-  Image image[ScanPlan::kRoles];  // kInitial is read in place, and has only data and strides.
+  // kInitial and kFinal stay in global memory, and have only data, a dtype and strides.
+  Image image[ScanPlan::kRoles];
+  // The roles that are in shared memory: first those that are read, then those that are written.
+  int8_t staged[ScanPlan::kRoles];
+  int read_count, staged_count;
   OtherDims others;
 };
 
-struct OperatorSize {
-  int inputs, state_bytes, position_bytes;
-};
+// Where node i of the tree lies. The gaps spread nodes that are a power of two apart over the
+// banks of shared memory.
+TORCH_EXT_HOST_DEVICE constexpr int padded_index(int i) { return i + (i >> 4); }
 
-void plan_tiling(const ScanPlan& plan, const OperatorSize& op, const Hardware& hardware,
-                 Tiling& tiling);
+void plan_tiling(const ScanPlan& plan, int node_bytes, const Hardware& hardware, Tiling& tiling);
 
 }  // namespace torch_ext::gpu

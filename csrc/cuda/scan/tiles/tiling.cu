@@ -1,37 +1,39 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "cuda/scan/tiling.h"
+#include "cuda/scan/tiles/tiling.h"
 
 namespace torch_ext::gpu {
 namespace {
 
 using Dim = Layout<ScanPlan::kRoles>::Dim;
 
-constexpr int kStagedRoles[] = {ScanPlan::kInput, ScanPlan::kInput + 1, ScanPlan::kInput + 2,
-                                ScanPlan::kOutput, ScanPlan::kPositions};
 constexpr int kSectorBytes = 32;
 constexpr int kCacheLineBytes = 128;
-// What every GPU gives a block without being asked.
-constexpr int kMaxSharedBytes = 48 << 10;
 
 constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
 int floor_power_of_two(int64_t n) { return n <= 1 ? 1 : 1 << (63 - __builtin_clzll(n)); }
-bool is_power_of_two(int n) { return (n & (n - 1)) == 0; }
 
 [[noreturn]] void refuse_too_many_tiles() {
   throw std::length_error("torch_ext: this scan has over 2^31 tiles; make its input contiguous");
 }
 
-// This alone fixes the order of operations, so it depends on nothing but the operator and dtype.
-// A run is long, to spread a thread's fixed costs, while a tile still has room for 64 of them. Runs
-// that span an odd number of words start in different banks of shared memory; one word more than
-// a power of two also leaves no thread idle on the usual lengths.
-int run_length_of(const OperatorSize& op, DType dtype) {
-  const int size = size_of(dtype), position_bytes = size * op.inputs + op.position_bytes;
-  if (size <= 2) return op.state_bytes == 8 ? 66 : 34;
-  return position_bytes <= 12 ? 33 : position_bytes <= 24 ? 17 : 9;
+// This alone fixes the order of operations, so it depends on nothing but the operator and the
+// result's dtype. A run is long, to spread a thread's fixed costs, while a tile still has room for
+// 64 of them. Runs that span an odd number of words start in different banks of shared memory, and
+// multiples of 11 are whole batches (walk.h).
+int run_length_of(const ScanPlan& plan) {
+  const ScanKind kind = plan.function.kind;
+  const bool has_indices =
+      kind == ScanKind::Maximum || kind == ScanKind::Minimum || kind == ScanKind::RecordSum;
+  int values = 1;
+  for (int i = 1; i < 3 && !has_indices; ++i) {
+    values += plan.operand[ScanPlan::kInput + i].data != nullptr;
+  }
+  const int size = size_of(plan.function.dtype), bytes = size * values + (has_indices ? 8 : 0);
+  if (size <= 2 && bytes <= 6) return bytes <= 2 ? 110 : 66;
+  return bytes <= 4 ? 55 : bytes <= 12 ? 33 : bytes <= 24 ? 17 : 9;
 }
 
 // The dimensions of the tile's axes, with those left over in `others`.
@@ -58,8 +60,13 @@ void choose_axes(const ScanPlan& plan, Dim (&axis)[kAxes], OtherDims& others) {
   others.dims = 0;
   for (int d = 0; d < plan.lines.dims; ++d) {
     if (d == inner || d == outer) continue;
-    if (others.dims == OtherDims::kMax) refuse_too_many_tiles();
-    others.dim[others.dims++] = plan.lines.dim[d];
+    const Dim& dim = plan.lines.dim[d];
+    if (others.dims == OtherDims::kMax || dim.size > INT32_MAX) refuse_too_many_tiles();
+    OtherDims::Dim& other = others.dim[others.dims++];
+    other.size = Divisor<int>(int(dim.size));
+    for (int role = 0; role < ScanPlan::kRoles; ++role) {
+      other.stride[role] = dim.stride[role] * size_of(plan.operand[role].dtype);
+    }
   }
 }
 
@@ -100,10 +107,9 @@ void shape_tile(int slots, int strip_bytes, int element_bytes, Tiling& tiling) {
   tiling.extent[kOuter] = outer;
   tiling.inner_lines = Divisor<int>(inner);
   tiling.runs = Divisor<int>(runs);
-  tiling.tile_lines = inner * outer;
+  tiling.tile_lines = Divisor<int>(inner * outer);
   tiling.slots = inner * runs * outer;
   tiling.threads = int(round_up(std::min(tiling.slots, slots), kThreadMultiple));
-  tiling.is_regular = is_power_of_two(inner) && (outer == 1 || is_power_of_two(runs));
 }
 
 // Whether every strip of every tile starts and ends on a vector, the scan's last ones aside.
@@ -115,31 +121,14 @@ bool is_aligned(const Image& image, int strip_bytes, const Tiling& tiling, int r
     bits |= image.stride[axis] * tiling.extent[axis];
     if (axis == kAlong && reverse) bits |= image.stride[axis] * tiling.size[axis];
   }
-  for (int d = 0; d < tiling.others.dims; ++d) {
-    bits |= tiling.others.dim[d].stride[role] * size_of(image.dtype);
-  }
+  for (int d = 0; d < tiling.others.dims; ++d) bits |= tiling.others.dim[d].stride[role];
   return bits % kVectorBytes == 0;
-}
-
-// Shares out the threads over strips that take `units` copies each.
-void form_teams(int units, const Tiling& tiling, Image& image) {
-  const Image::Loop& loop = image.loop[0];
-  const int rows = loop.axis == kNoAxis ? 1 : tiling.extent[loop.axis];
-  // Rows this far apart have the same alignment.
-  const int period = kVectorBytes >> __builtin_ctzll(loop.stride | kVectorBytes);
-  const int most = tiling.movers / std::min(units, 32);
-  const int teams = std::min(rows, std::max(period, most / period * period));
-  const int lanes = tiling.movers / teams;
-  image.teams = Divisor<int>(teams);
-  image.lanes = Divisor<int>(lanes > 32 ? lanes / 32 * 32 : lanes);
-  image.is_wide = units * teams >= rows * lanes;
 }
 
 // Sets all of an image but its offset. Returns its size in shared memory.
 int lay_out(int role, bool reverse, Tiling& tiling) {
   Image& image = tiling.image[role];
-  const int size = size_of(image.dtype);
-  const int runs = int(divide_up(tiling.extent[kAlong], tiling.run_length));
+  const int size = image.element_bytes, runs = tiling.runs.value();
 
   // The axes on which the operand moves within a tile, the fastest first.
   Axis order[kAxes];
@@ -180,7 +169,11 @@ int lay_out(int role, bool reverse, Tiling& tiling) {
   // Loads take whole vectors, which two strips must not share.
   const bool is_tight = image.element_step != 0 || is_aligned(image, bytes, tiling, role, reverse);
   if (!is_tight) bytes += kVectorBytes - size;
-  const int units = int(divide_up(bytes, image.element_step != 0 ? size : kVectorBytes));
+  const Axis rows = image.loop[0].axis;
+  image.units = Divisor<int>(int(divide_up(bytes, image.element_step != 0 ? size : kVectorBytes)));
+  image.rows = Divisor<int>(rows == kNoAxis ? 1 : tiling.extent[rows]);
+  image.rows_at_once = std::max(1, tiling.threads / image.units.value());
+  image.is_simple = is_tight && image.element_step == 0 && image.loop[1].axis == kNoAxis;
 
   for (Image::Loop& loop : image.loop) {
     if (loop.axis == kNoAxis) break;
@@ -193,7 +186,6 @@ int lay_out(int role, bool reverse, Tiling& tiling) {
     bytes = pitch * tiling.extent[loop.axis];
   }
 
-  form_teams(units, tiling, image);
   return int(round_up(bytes, kVectorBytes)) + (is_tight ? 0 : kVectorBytes);
 }
 
@@ -208,7 +200,7 @@ bool can_share_image(const Tiling& tiling) {
     same &= tiling.size[axis] == 1 || input.stride[axis] == output.stride[axis];
   }
   for (int d = 0; d < tiling.others.dims; ++d) {
-    const Dim& dim = tiling.others.dim[d];
+    const OtherDims::Dim& dim = tiling.others.dim[d];
     same &= dim.stride[ScanPlan::kInput] == dim.stride[ScanPlan::kOutput];
   }
   return same;
@@ -217,9 +209,9 @@ bool can_share_image(const Tiling& tiling) {
 // Returns the bytes that the images take.
 int place_images(bool shares_image, bool reverse, Tiling& tiling) {
   int offset = 0;
-  for (const int role : kStagedRoles) {
+  for (int i = 0; i < tiling.staged_count; ++i) {
+    const int role = tiling.staged[i];
     Image& image = tiling.image[role];
-    if (image.data == nullptr) continue;
     const int bytes = lay_out(role, reverse, tiling);
     const bool is_shared = role == ScanPlan::kOutput && shares_image;
     image.offset = is_shared ? tiling.image[ScanPlan::kInput].offset : offset;
@@ -235,19 +227,33 @@ void describe_operand(const ScanPlan& plan, int role, const Dim (&axis)[kAxes], 
   if (operand.data == nullptr) return;
   image.data = static_cast<char*>(operand.data);
   image.dtype = operand.dtype;
+  image.element_bytes = size;
   for (int a = 0; a < kAxes; ++a) image.stride[a] = axis[a].stride[role] * size;
-  int64_t last = ((role == ScanPlan::kInitial ? plan.segments : plan.length) - 1) * operand.step;
+  if (role == ScanPlan::kInitial || role == ScanPlan::kFinal) return;
+  int64_t last = (plan.length - 1) * operand.step;
   for (int d = 0; d < plan.lines.dims; ++d) {
     last += (plan.lines.dim[d].size - 1) * plan.lines.dim[d].stride[role];
   }
   image.end = image.data + (last + 1) * size;
 }
 
+void list_staged_roles(Tiling& tiling) {
+  tiling.staged_count = 0;
+  const auto add = [&](int role) {
+    if (tiling.image[role].data != nullptr) tiling.staged[tiling.staged_count++] = role;
+  };
+  for (int role = ScanPlan::kInput; role < ScanPlan::kRoles; ++role) add(role);
+  add(ScanPlan::kReset);
+  tiling.read_count = tiling.staged_count;
+  add(ScanPlan::kOutput);
+  add(ScanPlan::kPositions);
+}
+
 void count_tiles(Tiling& tiling) {
   int64_t count[kAxes];
   for (int a = 0; a < kAxes; ++a) count[a] = divide_up(tiling.size[a], tiling.extent[a]);
   int64_t layer_tiles = count[kInner] * count[kOuter];
-  for (int d = 0; d < tiling.others.dims; ++d) layer_tiles *= tiling.others.dim[d].size;
+  for (int d = 0; d < tiling.others.dims; ++d) layer_tiles *= tiling.others.dim[d].size.value();
   tiling.tiles = layer_tiles * count[kAlong];
   if (tiling.tiles > INT32_MAX) refuse_too_many_tiles();
   tiling.inner_tiles = Divisor<int>(int(count[kInner]));
@@ -258,8 +264,7 @@ void count_tiles(Tiling& tiling) {
 
 }  // namespace
 
-void plan_tiling(const ScanPlan& plan, const OperatorSize& op, const Hardware& hardware,
-                 Tiling& tiling) {
+void plan_tiling(const ScanPlan& plan, int node_bytes, const Hardware& hardware, Tiling& tiling) {
   const Tuning& tuning = hardware.tuning;
   Dim axis[kAxes];
   choose_axes(plan, axis, tiling.others);
@@ -267,7 +272,8 @@ void plan_tiling(const ScanPlan& plan, const OperatorSize& op, const Hardware& h
   for (int role = 0; role < ScanPlan::kRoles; ++role) {
     describe_operand(plan, role, axis, tiling.image[role]);
   }
-  tiling.run_length = run_length_of(op, plan.function.dtype);
+  list_staged_roles(tiling);
+  tiling.run_length = run_length_of(plan);
 
   // A small scan takes smaller tiles, to reach more multiprocessors, unless that would cut lines.
   int slots = tuning.scan_threads;
@@ -282,21 +288,20 @@ void plan_tiling(const ScanPlan& plan, const OperatorSize& op, const Hardware& h
   const bool shares_image = can_share_image(tiling);
   for (;; slots /= 2) {
     shape_tile(slots, tuning.scan_strip_bytes, size_of(plan.function.dtype), tiling);
-    tiling.movers = std::min(tiling.threads, tuning.scan_movers);
-    tiling.states_offset = place_images(shares_image, plan.reverse, tiling);
-    tiling.flags_offset = tiling.states_offset + tiling.threads * op.state_bytes;
-    tiling.ticket_offset = tiling.flags_offset + tiling.threads;
+    tiling.nodes_offset = place_images(shares_image, plan.reverse, tiling);
+    const int nodes =
+        plan.length > tiling.run_length ? tiling.slots + tiling.tile_lines.value() : 0;
+    tiling.ticket_offset = tiling.nodes_offset + padded_index(nodes) * node_bytes;
     tiling.shared_bytes = tiling.ticket_offset + int(sizeof(uint32_t));
     const bool fits =
-        tiling.states_offset <= tuning.scan_tile_bytes && tiling.shared_bytes <= kMaxSharedBytes;
+        tiling.nodes_offset <= tuning.scan_tile_bytes && tiling.shared_bytes <= kMaxSharedBytes;
     if (fits || slots == 2) break;
   }
   count_tiles(tiling);
 
   // With many tiles to a layer, those of the layer before have ended, and nothing waits.
   const bool has_long_chains = tiling.tiles / tiling.layers < hardware.multiprocessors;
-  const int runs = int(divide_up(tiling.extent[kAlong], tiling.run_length));
-  tiling.fan_in = has_long_chains ? std::clamp(runs, 2, tuning.scan_fan_in) : 2;
+  tiling.fan_in = has_long_chains ? std::clamp(tiling.runs.value(), 2, tuning.scan_fan_in) : 2;
 }
 
 }  // namespace torch_ext::gpu

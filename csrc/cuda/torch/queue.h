@@ -18,7 +18,7 @@ class TorchQueue final : public Queue {
 
   const Hardware& hardware() const override { return hardware_; }
   void* stream() const override { return stream_; }
-  void* scratch(size_t bytes) override;
+  void* allocate(size_t bytes) override;
   void check_launch() const override;
 
  private:
