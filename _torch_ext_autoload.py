@@ -39,7 +39,7 @@ def _hide_from_plugin_list() -> None:
     all, and installing this package must not change jobs that do not use it.
     tests/compat/test_autoload.py fails once that is no longer so.
 
-    Needed for: torch 2.5 to 2.13.
+    Needed for: torch 2.11 to 2.13, and some earlier releases.
     """
     import torch
     import torch.distributed as dist

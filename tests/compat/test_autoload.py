@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from torch_ext._compat.version import TORCH
 
 JOB = """
@@ -14,6 +16,7 @@ print(dist.group.WORLD.name())
 """
 
 
+@pytest.mark.skipif(TORCH < (2, 11), reason="known only for the releases that have our backend")
 def test_up_to_2_13_any_plugin_costs_a_gloo_job_its_default_backend():
     environment = os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", "GLOO_SOCKET_IFNAME": "lo"}
     name = subprocess.check_output([sys.executable, "-c", JOB], env=environment, text=True).strip()
