@@ -185,6 +185,16 @@ def test_an_operand_of_zeros_or_ones(bits, device):
         assert_exact(name, b, a)
 
 
+@pytest.mark.parametrize("bits", [10, 30, 63])
+@pytest.mark.parametrize("share", [0.01, 0.3, 0.7])
+def test_operands_that_are_mostly_zeros(bits, share, device):
+    rng = np.random.default_rng(7)
+    a, b = (random_tensor(rng, 2500, torch.int64, bits, device) for _ in range(2))
+    a, b = (x * torch.tensor(rng.random(2500) < share, device=device) for x in (a, b))
+    assert_exact("gcd", a, b)
+    assert_exact("lcm", a % 2**30, b % 2**30)
+
+
 def test_every_pair_of_dtypes(device):
     generator = np.random.default_rng(5)
     for first, second in itertools.product([torch.bool, *INTEGERS], INTEGERS):

@@ -5,6 +5,7 @@
 #include "cpu/kernels/gcd_run.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "cpu/kernels/gcd_words.h"
 #include "math/gcd.h"
@@ -14,13 +15,16 @@ namespace {
 
 // Pairs of registers in flight. Hiding the latency of a step is worth some spills, where there are
 // only 16 registers.
-constexpr int kPairs = 8;
+constexpr int kSmallPairs = kVectorBytes == 64 ? 12 : 8;
+// Steps on values too large for floats take twice the registers.
+constexpr int kLargePairs = 8;
 
 template <typename Word>
 constexpr int kLanes = kLanesOf<Vector<Word>>;
-template <typename Word>
-constexpr int kGroup = kPairs * kLanes<Word>;
-static_assert(kGcdChunk % kGroup<uint32_t> == 0);
+constexpr int kGroup =
+    std::lcm(kSmallPairs, kLargePairs) * kLanes<uint32_t>;  // Whole groups of any kind.
+constexpr int kSample = 32;  // Pairs from which the share of zeros in a chunk is guessed.
+static_assert(kGroup % kSample == 0 && kGcdChunk % kGroup == 0);
 
 template <typename Word>
 struct alignas(64) Buffers {
@@ -68,15 +72,16 @@ bool write_results(const GcdPlan& plan, char* data, int64_t first, const Word* _
   return all_bits <= plan.limit || *std::max_element(from, from + count) <= plan.limit;
 }
 
-template <typename Word>
+template <typename Word, int kPairs>
 TORCH_EXT_INLINE void load_group(Vector<Word> (&to)[kPairs], const Word* from) {
   TORCH_EXT_EACH_PAIR(i) to[i] = load<Vector<Word>>(from + i * kLanes<Word>);
 }
 
 template <bool kSmall>
 void gcd_of_words(Buffers<uint32_t>& words, int count, Prefetcher* next) {
-  for (int first = 0; first < count; first += kGroup<uint32_t>) {
-    if (next != nullptr) next->advance(kGroup<uint32_t>);
+  constexpr int kPairs = kSmall ? kSmallPairs : kLargePairs;
+  for (int first = 0; first < count; first += kPairs * kLanes<uint32_t>) {
+    if (next != nullptr) next->advance(kPairs * kLanes<uint32_t>);
     Vector<uint32_t> a[kPairs], b[kPairs], found[kPairs] = {};
     load_group(a, words.a + first);
     load_group(b, words.b + first);
@@ -100,8 +105,9 @@ TORCH_EXT_INLINE Wide to_nearest_word(Doubles x) {
 
 // Leaves in `small` pairs that floats can finish, and in `words.result` the other pairs' gcds.
 void shrink(Buffers<uint64_t>& words, Buffers<uint32_t>& small, int count, Prefetcher& next) {
-  for (int first = 0; first < count; first += kGroup<uint64_t>) {
-    next.advance(kGroup<uint64_t>);
+  constexpr int kPairs = kLargePairs;
+  for (int first = 0; first < count; first += kPairs * kLanes<uint64_t>) {
+    next.advance(kPairs * kLanes<uint64_t>);
     Wide a[kPairs], b[kPairs], found[kPairs] = {};
     load_group(a, words.a + first);
     load_group(b, words.b + first);
@@ -165,15 +171,16 @@ class Run {
   // Returns whether every result is within the plan's limit.
   bool compute_chunk(int64_t first, int count) {
     first_ = first;
-    count_ = count;
-    padded_ = (count + kGroup<uint32_t> - 1) / kGroup<uint32_t> * kGroup<uint32_t>;
+    chunk_ = count;
+    is_compacted_ = false;
+    set_count(count);
     // The last chunk's width is a good guess at this one's.
     if (all_bits() <= UINT32_MAX) {
       read(narrow_);
-      if (all_bits() <= UINT32_MAX) return has_zeros() ? write_plain(narrow_) : compute_narrow();
+      if (all_bits() <= UINT32_MAX) return compute(narrow_);
     }
     read(wide_);
-    return has_zeros() ? write_plain(wide_) : compute_wide();
+    return compute(wide_);
   }
 
  private:
@@ -187,24 +194,71 @@ class Run {
         read_magnitudes(words.b, plan_, GcdPlan::kB, data_[GcdPlan::kB], first_, count_, padded_);
   }
 
+  void set_count(int count) {
+    count_ = count;
+    padded_ = (count + kGroup - 1) / kGroup * kGroup;
+  }
+
+  // A group takes as long as its hardest pair. So if most pairs hold a zero, those are answered at
+  // once, and the others move to the front.
   template <typename Word>
-  bool write(const Word* results) const {
-    return write_results(plan_, data_[GcdPlan::kOutput], first_, results, count_);
+  void compact(Buffers<Word>& words) {
+    int sampled = 0;
+    for (int i = 0; i < kSample; ++i) sampled += (words.a[i] != 0) & (words.b[i] != 0);
+    if (count_ < kSample || sampled > kSample / 2) return;
+    alignas(64) uint8_t is_hard[kGcdChunk];
+    const Word kept = plan_.lcm ? 0 : ~Word{0};
+    for (int i = 0, padded = padded_; i < padded; ++i) {
+      is_hard[i] = (words.a[i] != 0) & (words.b[i] != 0);
+      answers_[i] = (words.a[i] | words.b[i]) & kept;
+    }
+    int count = 0;
+    for (int first = 0; first < padded_; first += 32) {
+      uint32_t bits = 0;
+      for (int i = 0; i < 32; i += 8) {
+        // The product gathers the lowest bit of each byte into its top byte.
+        bits |= load<uint64_t>(is_hard + first + i) * 0x0102040810204080 >> 56 << i;
+      }
+      for (; bits != 0; bits &= bits - 1, ++count) {
+        const int i = places_[count] = first + __builtin_ctz(bits);
+        words.a[count] = words.a[i];
+        words.b[count] = words.b[i];
+      }
+    }
+    set_count(count);
+    std::fill(words.a + count, words.a + padded_, 0);
+    std::fill(words.b + count, words.b + padded_, 0);
+    is_compacted_ = true;
+  }
+
+  template <typename Word>
+  bool write(const Word* results) {
+    char* output = data_[GcdPlan::kOutput];
+    if (!is_compacted_) return write_results(plan_, output, first_, results, count_);
+    for (int i = 0; i < count_; ++i) answers_[places_[i]] = results[i];
+    return write_results(plan_, output, first_, answers_, chunk_);
   }
 
   // An operand of zeros, which is how a running gcd starts, needs no arithmetic.
   bool has_zeros() const { return a_bits_ == 0 || b_bits_ == 0; }
 
   template <typename Word>
-  bool write_plain(const Buffers<Word>& words) const {
+  bool write_plain(const Buffers<Word>& words) {
     return write((a_bits_ == 0) == plan_.lcm ? words.a : words.b);
+  }
+
+  template <typename Word>
+  bool compute(Buffers<Word>& words) {
+    if (has_zeros()) return write_plain(words);
+    compact(words);
+    return sizeof(Word) == 4 ? compute_narrow() : compute_wide();
   }
 
   bool compute_narrow() {
     if (is_below(all_bits(), kExactBits<uint32_t>)) {
-      gcd_of_words<true>(narrow_, padded_, &next_);
+      gcd_of_words<true>(narrow_, count_, &next_);
     } else {
-      gcd_of_words<false>(narrow_, padded_, &next_);
+      gcd_of_words<false>(narrow_, count_, &next_);
     }
     if (!plan_.lcm) return write(narrow_.result);
     gcd_to_factor(narrow_, count_);
@@ -248,8 +302,12 @@ class Run {
   char* const* data_;
   Prefetcher& next_;
   int64_t first_ = 0;
-  int count_ = 0, padded_ = 0;
-  uint64_t a_bits_ = 0, b_bits_ = 0;  // The OR of each operand's magnitudes in the chunk.
+  int chunk_ = 0;               // Its pairs.
+  int count_ = 0, padded_ = 0;  // Those in the buffers, and that rounded up to whole groups.
+  bool is_compacted_ = false;
+  alignas(64) uint64_t answers_[kGcdChunk];  // If so, the chunk's results,
+  uint16_t places_[kGcdChunk];               // and where those of the buffers go.
+  uint64_t a_bits_ = 0, b_bits_ = 0;         // The OR of each operand's magnitudes in the chunk.
 };
 
 }  // namespace
