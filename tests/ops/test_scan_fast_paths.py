@@ -43,10 +43,10 @@ def draw_inputs(rng, name, shape, dtype):
 
 @SCANS
 def test_a_line_has_the_same_bits_whichever_path_its_neighbours_force(name, dtype):
-    for rng in ref.draws(name, dtype, 25):
-        lines, length = rng.choice([(16, 11), (16, 100), (6, 300), (3, 2500)])
+    for rng in ref.draws(name, dtype, 30):
+        lines, length = rng.choice([(90, rng.randint(2, 12)), (16, 100), (6, 300), (3, 2500)])
         inputs = draw_inputs(rng, name, (lines, length), dtype)
-        options = {"reverse": rng.random() < 0.5}
+        options = {"reverse": rng.random() < 0.3}
         if name != "linear_scan":
             options["exclusive"] = rng.random() < 0.3
         if rng.random() < 0.5:
@@ -67,6 +67,8 @@ def test_a_line_has_the_same_bits_whichever_path_its_neighbours_force(name, dtyp
         assert_same(rows[1], general[1][..., 0])
         assert_same(alone[0], rows[0][-1])
         assert_same(alone[1], rows[1][-1])
+        if "reset" not in options:
+            assert_same(getattr(torch_ext, name)(*inputs, 1, **options), rows[0])
 
 
 @pytest.mark.parametrize(

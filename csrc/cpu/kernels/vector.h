@@ -15,7 +15,11 @@
 #if !defined(__clang__)
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
 #endif
+#if defined(__AVX2__)
 #include <immintrin.h>
+#else
+#include <emmintrin.h>  // A tenth of the text to parse.
+#endif
 #pragma GCC diagnostic pop
 #elif defined(__aarch64__)
 #include <arm_neon.h>

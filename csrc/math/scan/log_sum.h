@@ -101,11 +101,12 @@ struct LogSum : ScanOperator<Value> {
 
  private:
   // Beside a largest element of zero, terms count down to the smallest double: three levels lower.
+  // Elsewhere they would only make slow subnormals.
   static TORCH_EXT_INLINE Terms terms_on(V level, State state) {
     const V gap = select(level == state.level, splat<V>(0), level - state.level);
     const V one = splat<V>(1), one_step = splat<V>(Term::kOneStepDown);
-    const V two_steps =
-        select(gap <= 3 * Term::kStep, splat<V>(4.377491037053051e-223), splat<V>(0));
+    const V two_steps = select((gap <= 3 * Term::kStep) & (level == 0.0),
+                               splat<V>(4.377491037053051e-223), splat<V>(0));
     const V first = select(gap < 2 * Term::kStep, one, two_steps);
     const V second = select((gap == 0.0) | (gap == 2 * Term::kStep), one, one_step);
     const Terms& terms = state.terms;

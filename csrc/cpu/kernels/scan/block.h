@@ -6,6 +6,18 @@
 //
 // so every bit of the result is the same for any strides, batch, vector width and number of
 // threads. A sum in this order never decreases on non-negative terms, and repeats itself on a zero.
+//
+// The words used in this folder:
+//
+//   line    the elements along the scanned axis that share all their other indices
+//   step    a position along a line, counted in the direction of the scan
+//   lane    one 64-bit slot of a SIMD vector
+//   strip   neighbouring lines that one thread scans together
+//   block   some steps of a strip, few enough to stay in cache
+//   piece   the steps of a block that a vector takes in one go
+//
+// This folder divides the work, in the same way for every operator. loops/ is compiled for each
+// operator, and fast_paths/ has the operators' shortcuts.
 #pragma once
 
 #include <cstdint>
@@ -25,8 +37,7 @@ enum class LanesAre : uint8_t {
 };
 
 // Consecutive steps of one segment. If lanes are tiles, a piece is one tile, and a reset starts a
-// new segment. Otherwise lanes have their own resets, and a piece with them has at most kTile
-// steps.
+// new segment. Otherwise each lane has its own resets, which limit a piece to kTile steps.
 struct Piece {
   int64_t segment;
   int32_t begin, count;  // Within the block.
@@ -55,8 +66,8 @@ struct Block {
   LanesAre lanes_are;
   bool reverse, exclusive;
   bool in_place;
-  bool gathers;  // Whether some stream may have no unit stride.
-  int64_t width;
+  bool gathers;   // Whether some stream may have no unit stride.
+  int64_t width;  // In lines, or in tiles.
   const Piece* pieces;
   int64_t piece_count;
   // Small matrices share a block as its layers. Each is cut into the same pieces, and starts
@@ -69,11 +80,9 @@ struct Block {
   RowsOfLine rows;
 
   Stream input[3], output, positions;
-  // Null, or a step per piece: the value before a segment that starts there, and after one that
-  // ends.
+  // Null, or a step per piece: the values before and after a segment that starts or ends there.
   Stream initials, finals;
-  // Null, or a word per layer, piece and lane, whose bit i is the reset mask at step i of the
-  // piece.
+  // Null, or a word per layer, piece and lane. Its bit i is the reset mask at the piece's step i.
   const uint32_t* resets = nullptr;
 
   // Per vector of lanes or per line, in the operator's own format. Kept from one block to the next.

@@ -68,6 +68,8 @@ struct Cost {
   static constexpr int kCost = kTime;
   // Whether its operands can be floats, and doubles. Loops are compiled for those that can.
   static constexpr bool kTakesFloats = true, kTakesDoubles = true;
+  // Whether it gains from taking several steps at once. The loops are a third the size without.
+  static constexpr bool kUnrolls = true;
   // Whether every order of the elements gives the same bits.
   static constexpr bool kCommutes = false;
 
@@ -93,7 +95,9 @@ struct Cost {
 };
 
 template <typename Op>
-struct Tuning : Cost<12> {};
+struct Tuning : Cost<12> {
+  static constexpr bool kUnrolls = false;
+};
 
 template <typename Value>
 struct Tuning<Sum<Value>> : Cost<1> {
@@ -121,9 +125,13 @@ struct Tuning<Extremum<Value>> : Cost<2> {
 template <typename Value>
 struct Tuning<RecordSum<Value>> : Cost<4> {};
 template <typename Value>
-struct Tuning<LogSum<Value>> : Cost<12> {};
+struct Tuning<LogSum<Value>> : Cost<12> {
+  static constexpr bool kUnrolls = kIsReal<Value>;
+};
 template <typename Value>
-struct Tuning<SoftmaxSum<Value>> : Cost<12> {};
+struct Tuning<SoftmaxSum<Value>> : Cost<12> {
+  static constexpr bool kUnrolls = kIsReal<Value>;
+};
 template <typename Value>
 struct Tuning<Recurrence<Value>> : Cost<4> {
   using Op = Recurrence<Value>;

@@ -38,11 +38,12 @@ class Sizes {
     greatest_ = larger(bit_cast<Words32>(x), greatest_);
   }
 
-  // Whether all are above `least`, and below `most` or, with add_finite, half of that.
+  // Whether all are above `least`, if that is not zero, and below `most` or, with add_finite, half
+  // of that.
   TORCH_EXT_INLINE bool within(double least, double most) const {
     const auto low = bit_cast<Words32>(splat<Bits>(bit_cast<uint64_t>(least) << 1));
     const auto high = bit_cast<Words32>(splat<Bits>((bit_cast<uint64_t>(most) << 1) - 1));
-    if (__builtin_constant_p(greatest_)) return true;
+    if (__builtin_constant_p(greatest_) || least == 0) return all_lanes(greatest_ <= high);
 #if defined(__AVX512F__)
     return _kortestz_mask16_u8(
         _mm512_cmplt_epu32_mask(bit_cast<__m512i>(least_), bit_cast<__m512i>(low)),

@@ -91,8 +91,8 @@ struct Wide : Format {
 };
 using AnyFormat = Format<Known::Varies, Known::Varies>;
 
-// A stream, for vectors that have the same number of lanes in use. The others hold zero, or a copy
-// of the last.
+// Reads and writes a Stream, with a fixed number of lanes in use. The other lanes hold zero, or a
+// copy of the last line.
 template <typename Value, typename Format = AnyFormat>
 class Access {
   using V = LaneOf<Value>;

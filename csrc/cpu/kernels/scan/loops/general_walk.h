@@ -51,7 +51,7 @@ struct GeneralWalk {
                                              const Stretch& stretch, General& kept,
                                              Positions* age) {
     static_assert(!Op::kWritesPositions, "only a fast path that cannot fail may write positions");
-    constexpr int kSquare = Access<Value>::kSquare;
+    constexpr int kSquare = Tuning<Op>::kUnrolls && kIsReal<Value> ? Access<Value>::kSquare : 1;
     const Streams<Op, AnyFormat> streams(op, block, stretch.lanes);
     auto place = streams.place_of(stretch.first_lane, stretch.step);
     General carry = kept;
@@ -59,8 +59,8 @@ struct GeneralWalk {
       const int count = streams.has_squares && stretch.count - done >= kSquare ? kSquare : 1;
       typename Op::Inputs inputs[kSquare];
       Steps<Value, kSquare> values;
-      count == 1 ? streams.template read<1>(place, inputs)
-                 : streams.template read<kSquare>(place, inputs);
+      kSquare == 1 || count == 1 ? streams.template read<1>(place, inputs)
+                                 : streams.template read<kSquare>(place, inputs);
       _Pragma("GCC unroll 1") for (int i = 0; i < count; ++i, ++done) {
         const Mask resets = resets_at(stretch.resets, done);
         if (!block.rows.resets_were_offsets) op.on_reset(inputs[i], resets);
@@ -76,8 +76,9 @@ struct GeneralWalk {
             op.project(Op::combine(carry.prefix, block.exclusive ? before : carry.tile), inputs[i]);
       }
       if (!stretch.writes) continue;
-      count == 1 ? streams.output.write(place.output, Steps<Value, 1>{values.step[0]})
-                 : streams.output.write(place.output, values);
+      kSquare == 1 || count == 1
+          ? streams.output.write(place.output, Steps<Value, 1>{values.step[0]})
+          : streams.output.write(place.output, values);
     }
     kept = carry;
   }

@@ -1,8 +1,15 @@
 // An operator's BlockScanner. The build compiles this file once for each operator in the table of
 // math/scan/kind.h, with that operator and its header as macros.
 
+// Interleaves the long, independent chains of neighbouring steps, which GCC does not do unasked on
+// x86. Before GCC 12 this pragma would drop other flags, and clang needs none.
+#if defined(__AVX512F__) && !defined(__clang__) && __GNUC__ >= 12
+#pragma GCC optimize("schedule-insns", "sched-pressure")
+#endif
+
 #include "cpu/kernels/scan/loops/exact_walk.h"
 #include "cpu/kernels/scan/loops/loops.h"
+#include "cpu/kernels/scan/loops/packed_walk.h"
 #include "cpu/kernels/scan/loops/tile_fold.h"
 #include TORCH_EXT_OPERATOR_HEADER
 
@@ -15,6 +22,8 @@ class Scanner final : public BlockScanner {
   using Values = Access<typename Op::Value>;
   // Steps in lanes take about twice the combinations that two passes do.
   static constexpr bool kTakesSteps = Op::kIsExact && Tuning<Op>::kCost <= 2;
+  static constexpr bool kPacksLines =
+      kSpecializes && Op::kInputs == 1 && !Op::kWritesPositions && Tuning<Op>::kCost <= 3;
 
  public:
   explicit Scanner(const Op& op) : op_(op) {
@@ -49,12 +58,16 @@ class Scanner final : public BlockScanner {
                          ? (writes ? Loops<Op, Pass::Replay>::run : Loops<Op, Pass::Record>::run)
                      : block.resets ? Loops<Op, Pass::LinesWithResets>::run
                                     : Loops<Op, Pass::Lines>::run;
-    const int64_t full = block.width / kLanes;
-    int rest = block.width % kLanes;
-    if (full > 0) run(op_, block, {0, full, 0, kLanes, writes});
+    int64_t done = 0;
+    if constexpr (kPacksLines) {
+      if (of_lines && writes) done = PackedWalk<Op>::run(op_, block);
+    }
+    const int64_t full = (block.width - done) / kLanes;
+    int rest = (block.width - done) % kLanes;
+    if (full > 0) run(op_, block, {0, full, done, kLanes, writes});
     if (rest == 0) return;
     // A last vector that shares lines with the one before is faster than a partly empty one.
-    if (full > 0 && !block.in_place && of_lines) rest = kLanes;
+    if (block.width > kLanes && !block.in_place && of_lines) rest = kLanes;
     run(op_, block, {full, 1, block.width - rest, rest, writes});
   }
 

@@ -14,7 +14,6 @@ template <typename Op, typename Format>
 struct Streams {
   using Value = typename Op::Value;
   using Inputs = typename Op::Inputs;
-  static constexpr int kSquare = Access<Value>::kSquare;
 
   // The addresses of one step of one vector of lanes.
   struct Place {
@@ -60,7 +59,7 @@ struct Streams {
   const Op op;
   Access<Value, Format> input[Op::kInputs], output;
   Access<Positions, Wide<Format>> positions;
-  bool has_squares;             // Whether kSquare steps can move at once.
+  bool has_squares;             // Whether a square of steps can move at once.
   bool has_only_floats = true;  // Among the first two inputs.
 };
 

@@ -30,8 +30,8 @@ class Walk {
   static constexpr bool kShort = kPass == Pass::ShortLines;
   // Where grouping makes no difference, a whole segment is one tile and there is no prefix.
   static constexpr bool kOneTile = Op::kIsExact && !kOfTiles;
-  // Then a segment's last steps are a square that is partly masked, and not single steps.
-  static constexpr bool kOnlySquares = Format::across == Known::No;
+  // Whether a segment's last steps are a square that is partly masked, and not single steps.
+  static constexpr bool kOnlySquares = Format::across == Known::No && Tuning<Op>::kUnrolls;
 
  public:
   // Each vector has `lanes` in use.
@@ -89,13 +89,13 @@ class Walk {
     for (; v < end; ++v, lane += kLanes, streams_.to_next_vector(first)) {
       Cursor at{first, stretch.count, stretch.phase, splat<Positions>(position), {}, {}, nullptr};
       if (kOfTiles) at.position += load<Positions>(block_.leads + lane);
-      if (kResets)
-        at.position +=
-            block_.rows.first + block_.rows.pitch * make_vector<Positions>([](int i) { return i; });
       if (kOfTiles) at.states = static_cast<Tile*>(block_.states) + v * kTile;
       if (kResets || (kOfTiles && resets != nullptr)) at.resets = load_resets<Value>(resets + lane);
-      if (kResets)
+      if (kResets) {
+        const Positions rows = make_vector<Positions>([](int i) { return i; });
+        at.position += block_.rows.first + block_.rows.pitch * rows;
         at.age = piece.starts_segment ? splat<Positions>(Fast::kFirstAge) : progress_.age[v];
+      }
       if (__builtin_expect(is_fresh || progress_.is_fast(v), true)) {
         Fast carry{Fast::no_prefix(), Path::empty()};
         if (!is_fresh) {
@@ -133,8 +133,10 @@ class Walk {
       const int fewest = has_finals_ ? kSquare : 1;
       while (at.left >= fewest && take<kSquare>(at, carry, std::min(at.left, kSquare))) continue;
     } else {
-      while ((Format::across == Known::Yes || streams_.has_squares) && at.left >= kSquare) {
-        if (!take<kSquare>(at, carry, kSquare)) return;
+      if constexpr (Tuning<Op>::kUnrolls) {
+        while ((Format::across == Known::Yes || streams_.has_squares) && at.left >= kSquare) {
+          if (!take<kSquare>(at, carry, kSquare)) return;
+        }
       }
       while (at.left > 0 && take<1>(at, carry, 1)) continue;
     }
@@ -183,7 +185,7 @@ class Walk {
       totals[i + 1] = total_of(carry);
     });
 
-    // In the second pass only the totals are new, and the last tile tells of all the square's.
+    // Replayed steps of one square were normalized alike, so the last stands for all.
     const Fast& first = kPass == Pass::Replay ? carry : before;
     if (__builtin_expect(!Check::template is_ordinary<kResets>(inputs, first, carry), false)) {
       Check check;
