@@ -102,7 +102,7 @@ Hop next_hop(DType from, DType to) {
     case DType::Complex128:
       if (to == DType::Complex64) return {to, cast<float, double, 2>};
       return {DType::Float64, to_real};
-    default:
+    default:  // Anything but an integer traps there.
       return hop_from_integer(from, to);
   }
 }
@@ -253,8 +253,10 @@ void move_matrix(const Matrix& to, const Matrix& from, int64_t rows, int64_t col
       return move_matrix<uint32_t>(to, from, rows, columns);
     case 8:
       return move_matrix<uint64_t>(to, from, rows, columns);
-    default:
+    case 16:
       return move_matrix<Complex<uint64_t>>(to, from, rows, columns);
+    default:
+      unexpected_dtype();
   }
 }
 

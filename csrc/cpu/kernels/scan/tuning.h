@@ -119,7 +119,8 @@ template <typename Value>
 struct Tuning<Extremum<Value>> : Cost<2> {
   template <typename State>
   static TORCH_EXT_INLINE bool absorbs(State first, State then) {
-    return Lanes<Value>::all(then.best < first.best);
+    // A NaN absorbs every number.
+    return Lanes<Value>::all(~(then.best >= first.best) & (then.best == then.best));
   }
 };
 template <typename Value>
