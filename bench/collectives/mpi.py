@@ -27,7 +27,12 @@ def time_with_mpi(ranks: int, cases: Sequence[Case]) -> dict[str, list[dict[str,
             tools = _install(package)
             with tempfile.TemporaryDirectory() as folder:
                 Path(folder, "cases").write_bytes(pickle.dumps(cases))
-                command = [tools / "python", "-m", "bench.collectives.mpi_rank", folder]
+                command: list[str | Path] = [
+                    tools / "python",
+                    "-m",
+                    "bench.collectives.mpi_rank",
+                    folder,
+                ]
                 # The ranks find torch and this package where this process does.
                 path = os.pathsep.join(map(os.path.abspath, sys.path))
                 _run(tools, tools / "mpiexec", "-n", str(ranks), *command, path=path)

@@ -15,6 +15,7 @@ from mpi4py import MPI
 
 from bench.collectives.cases import EXCHANGES, Case, Prepared, assert_agree, prepare
 from bench.collectives.clock import time_together
+from bench.harness import Call
 
 
 def through_mpi(case: Case, ours: Prepared) -> Prepared:
@@ -30,7 +31,7 @@ def through_mpi(case: Case, ours: Prepared) -> Prepared:
             world.Recv(output, 0)
             world.Send(output, 0)
 
-    call = {
+    calls: dict[str, Call] = {
         "send and receive": round_trip,
         "all-to-all": partial(world.Alltoall, source, output),
         "gather": partial(world.Gather, source, output),
@@ -38,8 +39,8 @@ def through_mpi(case: Case, ours: Prepared) -> Prepared:
         "reduce-scatter": partial(world.Reduce_scatter_block, source, output),
         "all-gather": partial(world.Allgather, source, output),
         "all-reduce": partial(world.Allreduce, MPI.IN_PLACE, output),
-    }[case.collective]
-    return Prepared(call, [torch.from_numpy(output)], [torch.from_numpy(source)])
+    }
+    return Prepared(calls[case.collective], [torch.from_numpy(output)], [torch.from_numpy(source)])
 
 
 def measure(case: Case, group: dist.ProcessGroup) -> dict[str, float]:

@@ -165,7 +165,8 @@ def _draft(topology: Topology, rank: int, recipe: Recipe) -> Schedule:
 
 def _chunk_bytes(topology: Topology, recipe: Recipe) -> int:
     if len(topology.hosts) > 1:
-        return 128 << 10
+        # An all-to-all has no phases to overlap, and each message costs a handshake.
+        return 1 << 20 if recipe.collective is Collective.ALL_TO_ALL else 128 << 10
     if recipe.shared or topology.size == 1:
         return 1 << 20
     if recipe.collective is Collective.ALL_GATHER:
