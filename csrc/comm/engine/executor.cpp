@@ -116,10 +116,11 @@ void Executor::lay_out() {
   copy_bytes_ =
       stage_bytes_ + round_up(schedule_->partial_slots * chunk_length_ * partial_bytes_, 64);
 
-  // All-reduce has just read what it overwrites, so those lines are in cache anyway.
-  const int blocks = request.collective == Collective::AllToAll ? peers_.members().size() : 1;
+  // The header of an all-to-all counts only one block.
+  const int blocks = request.header.kind == Kind::AllToAll ? peers_.members().size() : 1;
   const int64_t touched =
       blocks * request.header.count * request.element_bytes * peers_.members().local_size();
+  // All-reduce has just read what it overwrites, so those lines are in cache anyway.
   stream_output_ = request.collective != Collective::AllReduce && touched >= kStreamFromBytes;
 }
 
