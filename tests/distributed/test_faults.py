@@ -306,14 +306,22 @@ def test_no_shared_memory_has_a_name_that_could_outlive_a_killed_job():
 def test_too_little_memory_at_creation_is_an_exception_on_every_rank():
     def main():
         before = resources()
-        if os.environ["RANK"] == "1":
+        if os.environ["RANK"] == "2":
             resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
         with pytest.raises(RuntimeError, match="cannot get .* bytes of shared memory"):
             join("torch_ext")
         gc.collect()
         assert_back_to(before)
 
-    run_ranks(2, main, backend=None)
+    run_ranks(3, main, backend=None)
+
+
+@on_ranks(3)
+def test_too_little_memory_for_a_first_large_call_is_an_exception_on_every_rank(rank):
+    if rank == 2:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+    with pytest.raises(dist.DistBackendError, match="rank 2 failed: cannot get .* shared memory"):
+        dist.all_reduce(torch.ones(1 << 20))
 
 
 def test_the_launcher_reports_a_rank_that_dies():
