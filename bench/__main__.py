@@ -14,7 +14,7 @@ import torch
 
 import bench
 from bench.harness import Result, Settings
-from bench.report import describe, draw_chart, summary
+from bench.report import describe, draw_charts, summary
 from torch_ext._machine import describe_machine
 
 
@@ -58,8 +58,7 @@ def main() -> None:
         (arguments.output / "results.json").write_text(json.dumps(record, indent=1))
 
     print(f"\n{summary(results)}\n")
-    if any(result.rival for result in results):
-        draw_chart(results, title, arguments.output / "chart.png")
+    draw_charts(results, title, arguments.output)
     print(f"Results are in {arguments.output}", flush=True)
     if settings.failures:
         sys.exit("\n  ".join([f"With seed {settings.seed}, these failed:", *settings.failures]))

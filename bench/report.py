@@ -7,6 +7,23 @@ from pathlib import Path
 
 from bench.harness import Result
 
+# The rows of the README's chart, by the groups that they show.
+HEADLINES = {
+    "Mamba model, prefill": "Mamba, prefill, against transformers",
+    "Mamba model, training step": "Mamba, training step",
+    "Mamba-2 model, prefill": "Mamba-2, prefill",
+    "FSDP2 example, a step on 2 ranks": "FSDP2 step, against Gloo",
+    "advantages of an RL batch": "RL advantages, against a torch loop",
+    "gcd, contiguous": "gcd, against torch",
+    "cumsum": "cumsum, against torch and NumPy",
+    "cumprod": "cumprod",
+    "cummax": "cummax",
+    "logcumsumexp": "logcumsumexp",
+    "linear_scan, against numba": "linear_scan, against numba",
+    "all-reduce, 2 ranks, beside Gloo": "all-reduce, against Gloo",
+    "all-reduce, 2 ranks, beside MPI": "all-reduce, against the best MPI",
+}
+
 
 def describe(result: Result) -> str:
     copy = f", {result.seconds / result.copy_seconds:.2f} copies" if result.copy_seconds else ""
@@ -37,7 +54,16 @@ def summary(results: Sequence[Result]) -> str:
     return "\n".join(lines)
 
 
-def draw_chart(results: Sequence[Result], title: str, path: Path) -> None:
+def draw_charts(results: Sequence[Result], title: str, folder: Path) -> None:
+    """Draws chart.png with every group, and headlines.png with the README's."""
+    groups = _by_group([result for result in results if result.rival])
+    headlines = {label: groups[group] for group, label in HEADLINES.items() if group in groups}
+    for name, rows in {"chart.png": groups, "headlines.png": headlines}.items():
+        if rows:
+            _draw_chart(rows, title, folder / name)
+
+
+def _draw_chart(groups: dict[str, list[Result]], title: str, path: Path) -> None:
     """Every case is a dot, so the worst is as visible as the best."""
     try:
         from matplotlib.figure import Figure
@@ -45,7 +71,6 @@ def draw_chart(results: Sequence[Result], title: str, path: Path) -> None:
         print("The chart is left out: it needs matplotlib")
         return
 
-    groups = _by_group([result for result in results if result.rival])
     figure = Figure(figsize=(9, 1.3 + 0.27 * len(groups)), layout="constrained")
     axes = figure.subplots()
     for row, members in enumerate(groups.values()):
