@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from bench.collectives.cases import Case, assert_agree, prepare
-from bench.collectives.clock import time_together
+from bench.collectives.clock import time_repeats, time_together
 from torch_ext.distributed.launch import run_ranks
 
 
@@ -70,11 +70,14 @@ def time_training(arguments: Sequence[str], seconds: float) -> dict[str, float]:
 
 
 def time_many_groups(count: int) -> dict[str, float]:
-    """Creates `count` groups, and then destroys them."""
+    """Creates `count` groups, and then destroys them. Once each: Gloo takes seconds."""
 
-    def create_and_destroy(backend: str) -> None:
+    def create_and_destroy(backend: str, count: int) -> None:
         for group in [dist.new_group(backend=backend) for _ in range(count)]:
             dist.destroy_process_group(group)
 
-    backends = {"ours": "torch_ext", "Gloo": "gloo"}
-    return time_together({name: partial(create_and_destroy, b) for name, b in backends.items()})
+    times = {}
+    for name, backend in (("ours", "torch_ext"), ("Gloo", "gloo")):
+        create_and_destroy(backend, 2)
+        times[name] = time_repeats(partial(create_and_destroy, backend, count), 1)
+    return times
