@@ -64,6 +64,7 @@ wheels: ## Build a manylinux wheel in dist/ for each supported torch, and try it
 check-newest: ## Build for CUDA against the newest supported torch, and run some of each test file
 check-cuda: ## Compile with nvcc against torch 2.11, and import the result
 check-hip: ## Compile the GPU sources through hipify for AMD and Hygon GPUs
+check-gpu-budgets: ## Disassemble the GPU kernels, predict their speed, and check their budgets
 check-torch: ## Build and test against torch 2.5, and 2.11 to 2.16
 check-sanitizers: ## Test the ops under AddressSanitizer and UBSan
 check-aarch64: ## Cross-compile for aarch64, and test under qemu

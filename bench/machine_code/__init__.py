@@ -1,0 +1,1 @@
+"""What the GPU kernels cost, read from their machine code. Needs compilers, but no GPU."""
