@@ -109,7 +109,7 @@ def test_a_state_comes_back_from_beyond_the_range_of_floats(factor, count, devic
     back = [1 / math.sqrt(factor)] * 2 if factor > 2.0**-149 else [2.0**49, 2.0**100]
     back = back if factor != 0.5 else [2]
     x = torch.tensor([3] + [1] * 20 + [factor] * count + back * count + [1] * 40, device=device)
-    exact = np.float32(np.exp2(np.log2(ref.widened(x[1:])).cumsum()).clip(0, 2.0**126) * 3)
+    exact = np.float32(3 * np.exp2(np.log2(ref.widened(x[1:])).cumsum().clip(-200, 126)))
     first = torch.zeros_like(x)
     first[0] = 3
     for y in (torch_ext.cumprod(x, 0), torch_ext.linear_scan(x, first, 0)):
