@@ -123,12 +123,12 @@ struct Column {
         }
         TORCH_EXT_UNROLLED
         for (int i = 0, step = first; i < kAtOnce; ++i, step += steps.stride) {
-          if (step < steps.end) to[step * pitch] = static_cast<T>(loaded[i]);
+          if (step < steps.end) to[step * pitch] = from_stored<T>(loaded[i]);
         }
       }
     };
-    if (from.dtype == DType::BFloat16) return as(Tag<c10::BFloat16>{});
-    if (from.dtype == DType::Float16) return as(Tag<c10::Half>{});
+    if (from.dtype == DType::BFloat16) return as(Tag<BFloat16>{});
+    if (from.dtype == DType::Float16) return as(Tag<Float16>{});
     // With a float32 state, no operand is float64.
     if (sizeof(T) == 4 || from.dtype == DType::Float32) return as(Tag<float>{});
     as(Tag<T>{});
