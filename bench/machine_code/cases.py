@@ -18,6 +18,8 @@ BUDGETS = [
     Budget("scan/real.cu", "scan_kernel", registers=128, amd_stack_bytes=128),
     Budget("reduce.cu", "reduce_kernel", registers=64),
     Budget("gcd.cu", "gcd_kernel", registers=128),
+    Budget("selective_scan/forward.cu", "selective_scan_forward", registers=168),
+    Budget("selective_scan/backward.cu", "selective_scan_(backward|sums)", registers=200),
 ]
 
 
