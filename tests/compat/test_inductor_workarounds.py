@@ -73,6 +73,7 @@ def test_the_fingerprint_follows_the_code(file, monkeypatch, tmp_path):
     assert len(prints) == 2
 
 
+@pytest.mark.skipif(TORCH < (2, 13), reason="torch 2.11 does not reuse this graph")
 def test_torch_still_shares_a_graph_of_dtensors_between_ranks(is_cached, monkeypatch):
     import torch.distributed as dist
     from torch.distributed.tensor import DTensor

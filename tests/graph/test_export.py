@@ -76,5 +76,5 @@ def test_an_aot_inductor_package_runs_at_other_sizes(program, tmp_path):
     results = torch._inductor.aoti_load_package(path)(*other)
     assert_close(tuple(results), EveryOp()(*other), rtol=0, atol=0)
     if TORCH >= (2, 13):
-        with pytest.raises(RuntimeError):
+        with pytest.raises(RuntimeError, match="lengths must not be negative"):
             torch._inductor.aoti_load_package(path)(other[0], -other[1])

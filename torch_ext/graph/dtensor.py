@@ -133,7 +133,9 @@ def _local_part(x: Tensor, mesh: DeviceMesh, placements: Placements) -> Tensor:
         if all(placement.is_replicate() for placement in placements):
             return x
         x = DTensor.from_local(x, mesh)
-    return (x if x.placements == placements else x.redistribute(mesh, placements)).to_local()
+    if x.placements != placements:
+        x = x.detach().redistribute(mesh, placements)
+    return x.to_local()
 
 
 def _from_part(part: Tensor, mesh: DeviceMesh, placements: Placements, whole: Tensor) -> DTensor:
