@@ -249,7 +249,7 @@ class OverrideKernel final : public c10::OperatorKernel {
   std::optional<OperatorHandle> writing_;
   DispatchKey key_;
   std::vector<DispatchKey> devices_;
-  WrapperFilter has_rule_;
+  const WrapperFilter& has_rule_;
   std::optional<int> dtype_, our_dtype_;  // The place of `dtype` in torch's arguments, and in ours.
   std::vector<size_t> written_;           // The places of torch's arguments that receive results.
 };
@@ -268,10 +268,12 @@ void add_override(const std::string& name, const std::vector<std::string>& devic
   for (const std::string& device : device_names) devices.push_back(c10::parseDispatchKey(device));
   const OperatorHandle returning = find_op("torch_ext::" + name).value();
   const std::optional<OperatorHandle> writing = find_op("torch_ext::" + name, "out");
+  // Never freed: it holds a Python function, and the dispatcher outlives the interpreter.
+  const WrapperFilter& filter = *new WrapperFilter(has_rule);
   const auto add = [&](const std::optional<OperatorHandle>& theirs, DispatchKey key) {
     if (!theirs) return;
     auto kernel =
-        std::make_unique<OverrideKernel>(*theirs, returning, writing, key, devices, has_rule);
+        std::make_unique<OverrideKernel>(*theirs, returning, writing, key, devices, filter);
     library.impl(c10::toString(theirs->operator_name()).c_str(),
                  torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(kernel))));
   };

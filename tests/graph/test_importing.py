@@ -26,6 +26,8 @@ x = DTensor.from_local(torch.ones(3), dist.init_device_mesh("cpu", (1,)))
 """
 HAS_RULES = """
 assert torch_ext.cumsum(x, 0).to_local().tolist() == [1, 2, 3]
+torch_ext.override()  # The process must still exit cleanly.
+assert x.cumsum(0).to_local().tolist() == [1, 2, 3]
 assert "torch_ext" in torch._inductor.config.unsafe_marked_cacheable_functions
 """
 # A None in sys.modules makes an import fail, as a private name that has gone would.

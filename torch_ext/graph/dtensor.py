@@ -1,7 +1,7 @@
 """One sharding rule for all the ops. It runs below autograd, and finds arguments by their names."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -134,7 +134,7 @@ def _local_part(x: Tensor, mesh: DeviceMesh, placements: Placements) -> Tensor:
             return x
         x = DTensor.from_local(x, mesh)
     if x.placements != placements:
-        x = x.detach().redistribute(mesh, placements)
+        x = cast(DTensor, x.detach()).redistribute(mesh, placements)
     return x.to_local()
 
 
