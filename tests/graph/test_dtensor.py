@@ -130,6 +130,7 @@ def accuracy():
     cases = [
         (torch.tensor([1e9, 1, -1e9, 1, 1, 1, 1, 1]), {}),
         (torch.tensor([0, -3e38, 3e38, 3e38, -3e38, 0, 0, 0]), {}),
+        (torch.tensor([0, -1, 1, 1, -1, 0, 0, 0], dtype=torch.float64) * 1.5e308, {}),
         (torch.tensor([1, 1e9, 1, torch.inf, 1]), {"exclusive": True}),
         (torch.full((20000,), 0.1, dtype=torch.bfloat16), {}),
         (torch.rand(11) > 0.5, {"exclusive": True}),

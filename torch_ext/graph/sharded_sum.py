@@ -18,6 +18,30 @@ def sharded_cumsum(
 
     `cuts` are the dimensions of the mesh that shard the scanned axis.
     """
+    results = _add_totals(arguments, wholes, mesh, cuts)
+    dtype = wholes[0].dtype
+    if dtype not in (torch.float64, torch.complex128):
+        return results
+
+    # With no wider type to add in, a shard's own sums may overflow where the whole line's do not.
+    # The same scan of scaled-down terms stands in for those.
+    operands = {name: arguments.get(name) for name in ("x", "initial")}
+    small = {name: _scaled(x.to(dtype), 2.0**-64) for name, x in operands.items() if x is not None}
+    rescued = _add_totals(arguments | small, wholes, mesh, cuts)
+    return [
+        torch.where(result.isfinite(), result, _scaled(other, 2.0**64))
+        for result, other in zip(results, rescued, strict=True)
+    ]
+
+
+def _scaled(x: Tensor, factor: float) -> Tensor:
+    """A complex product would turn an infinite part into NaN."""
+    return torch.complex(x.real * factor, x.imag * factor) if x.is_complex() else x * factor
+
+
+def _add_totals(
+    arguments: dict[str, Any], wholes: Sequence[Tensor], mesh: DeviceMesh, cuts: Sequence[int]
+) -> list[Tensor]:
     x, dim, exclusive, reverse = (arguments[name] for name in ("x", "dim", "exclusive", "reverse"))
     dtype = wholes[0].dtype
     if arguments["dtype"] is not None:
