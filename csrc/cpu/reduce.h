@@ -1,4 +1,5 @@
-// The CPU kernels that move and reduce ranks' data, for the op reduce_ranks and for the backend.
+// The CPU kernels that move and reduce ranks' data, for the op reduce_ranks and for the distributed
+// backend in csrc/comm.
 #pragma once
 
 #include <cstddef>
@@ -14,8 +15,8 @@ struct ReduceOperand {
   bool partial;
 };
 
-// Combines the sources in the fixed tree, and finishes the result unless the target is partial.
-// The target may be one of the sources. `stream` writes it past the caches.
+// Combines the sources in the tree of math/reduce.h, and applies reduce::finish unless the target
+// is partial. The target may be one of the sources. `stream` asks for non-temporal stores.
 struct ReduceTask {
   const reduce::Reduction* reduction;
   ReduceOperand target;
@@ -43,8 +44,8 @@ struct CopyTask {
 // none of them may touch what another writes.
 using BatchKernel = void(const ReduceTask* task, CopyTask* copies, int copy_count);
 
-// The current instruction set's BatchKernel, on as many of torch's threads as the sizes are worth,
-// up to `max_threads`. It keeps subnormals, whatever the thread's settings.
+// Runs the current instruction set's BatchKernel on up to `max_threads` of torch's threads, fewer
+// for small sizes. It keeps subnormals, whatever torch.set_flush_denormal says.
 void run_batch_on_threads(const ReduceTask* task, CopyTask* copies, int copy_count,
                           int max_threads);
 

@@ -1,4 +1,4 @@
-// Overrides torch.set_flush_denormal, which holds for one thread of one process, within a scope. A
+// A scope guard that overrides torch.set_flush_denormal, which is a setting of one thread. A
 // reduction's bits must not depend on which thread, rank or device computes them, so reductions
 // never flush. The selective scan always does, since its decaying states would slow it severalfold.
 #pragma once
@@ -7,7 +7,7 @@
 
 namespace torch_ext::cpu {
 
-// The compiler may move inline arithmetic out of its scope, so it only guards calls of a kernel.
+// Use this only around a kernel call: the compiler may move inline arithmetic out of its scope.
 template <bool kFlushes>
 class SubnormalMode {
  public:

@@ -1,4 +1,4 @@
-// Complex numbers over any lane type, with the vocabulary that lanes.h gives real ones.
+// Complex numbers over any lane type, with overloads of the functions in lanes.h.
 #pragma once
 
 #include "math/lanes.h"
@@ -37,7 +37,7 @@ TORCH_EXT_INLINE Complex<V> select(Mask mask, Complex<V> yes, Complex<V> no) {
   return {mask ? yes.re : no.re, mask ? yes.im : no.im};
 }
 
-// The larger component, which is all that range checks need. NaN if either is.
+// The larger of |re| and |im|, which is all that range checks need. NaN if either is NaN.
 template <typename V>
 TORCH_EXT_INLINE V magnitude(Complex<V> z) {
   return select(z.re != z.re, z.re, larger(magnitude(z.re), magnitude(z.im)));

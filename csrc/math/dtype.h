@@ -38,7 +38,7 @@ enum class DType : uint8_t { TORCH_EXT_FOR_EACH_DTYPE(TORCH_EXT_ROW) };
 
 enum class DTypeCategory { Integer, Float8, Half, Float, Complex };
 
-// This and size_of read the table packed into one constant, so a GPU kernel pays only a shift.
+// This function and size_of pack the table into one constant, so a lookup on a GPU is one shift.
 template <DTypeCategory kCategory>
 TORCH_EXT_HOST_DEVICE constexpr bool is_of_category(DType dtype) {
 #define TORCH_EXT_ROW(name, torch, category, bytes) \
@@ -73,7 +73,7 @@ TORCH_EXT_INLINE int64_t truncated(double x) {
   return x >= -0x1p63 && x < 0x1p63 ? static_cast<int64_t>(x) : INT64_MIN;
 }
 
-// Ends a switch over the dtypes that its caller has allowed. Any other is a bug of ours.
+// For the default case of a switch over dtypes that were already checked. Reaching it is a bug.
 [[noreturn]] TORCH_EXT_INLINE void unexpected_dtype() {
 #if defined(__CUDA_ARCH__)
   __trap();

@@ -30,7 +30,7 @@ TORCH_EXT_INLINE Scaled<V> scaled_exp(V x) {
   return {multiply_add(r * r, tail, r) + 1.0, k};
 }
 
-// e^(i * the imaginary part of z) times a real number: what turns the real exp into the complex.
+// length * e^(i * Im z), or just `length` for a real z. With length = e^(Re z), this is e^z.
 template <typename V>
 TORCH_EXT_INLINE V with_phase_of(V, V length) {
   return length;
@@ -41,9 +41,9 @@ TORCH_EXT_INLINE Complex<V> with_phase_of(Complex<V> z, V length) {
           length * Lanes<V>::each([](double angle) { return ::sin(angle); }, z.im)};
 }
 
-// offset + ln(sum / base), for positive normal numbers or NaN. The caller also knows sum - base, as
-// `excess`, to full precision, so a result near the offset keeps that precision too. This is the
-// series of 2 atanh(z), where (1 + z) / (1 - z) is the ratio over a power of two near it.
+// offset + ln(sum / base), for positive normal numbers or NaN. `excess` is sum - base to full
+// precision, so a result near the offset keeps that precision too. The logarithm is k ln 2 + 2
+// atanh(z), where 2^k is near the ratio and (1 + z) / (1 - z) is the ratio divided by 2^k.
 template <typename V>
 TORCH_EXT_INLINE V log_of_ratio(V sum, V base, V excess, V offset) {
   // A double's bits are close to its logarithm, which spares a second division.
@@ -56,13 +56,13 @@ TORCH_EXT_INLINE V log_of_ratio(V sum, V base, V excess, V offset) {
   return multiply_add(k, splat<V>(kLn2High), offset) + multiply_add(z, series, k * kLn2Low);
 }
 
-// offset + ln(1 + excess / base). Both may be zero, which gives the offset.
+// offset + ln(1 + excess / base). If excess and base are both zero, the result is the offset.
 template <typename V>
 TORCH_EXT_INLINE V log1p_of_ratio(V excess, V base, V offset) {
   base = larger(splat<V>(0x1p-500), base);
   return log_of_ratio(base + excess, base, excess, offset);
 }
-// Never zero.
+// re^2 + im^2, but at least 2^-1000, so that it is safe to divide by.
 template <typename V>
 TORCH_EXT_INLINE V squared_size(V re, V im) {
   return larger(splat<V>(0x1p-1000), multiply_add(re, re, im * im));

@@ -3,7 +3,7 @@
 // Replacing x by x - q * y keeps the gcd for any integer q, so q need only be near x / y. Here it
 // is within 5.1% before rounding, which leaves |x - q * y| <= |y| / 2 + 0.051 |x|: every two steps
 // take the larger magnitude below 0.56 of itself. A pair is finished once it holds a zero, and
-// further steps leave it alone, so a group of pairs runs in step with no masks.
+// further steps leave it alone, so a group of pairs runs in lockstep with no masks.
 //
 // Steps get cheaper as values shrink, and a pair passes through only the stages that it needs:
 //
@@ -17,7 +17,7 @@
 
 #include "math/gcd/word.h"
 
-// GCC unrolls these unasked, and would apply a pragma to the enclosing loop as well.
+// GCC unrolls these loops by itself, and would apply a pragma to the enclosing loop as well.
 #if defined(__CUDA_ARCH__) || defined(__clang__)
 #define TORCH_EXT_EACH_PAIR(i) _Pragma("unroll") for (int i = 0; i < kPairs; ++i)
 #else
@@ -50,7 +50,7 @@ TORCH_EXT_INLINE bool all_finished(const FloatOf<U> (&x)[kPairs], const FloatOf<
   return Words<U>::lacks(all_bits, ~typename Words<U>::Word{0} >> 1);
 }
 
-// Leaves magnitudes of at most 2^kExactBits<U>.
+// The integer stage. Leaves magnitudes of at most 2^kExactBits<U>.
 template <typename U, int kPairs>
 TORCH_EXT_INLINE void shrink_as_integers(U (&a)[kPairs], U (&b)[kPairs], U (&found)[kPairs]) {
   using W = Words<U>;
@@ -60,7 +60,7 @@ TORCH_EXT_INLINE void shrink_as_integers(U (&a)[kPairs], U (&b)[kPairs], U (&fou
   F near_x[kPairs], near_y[kPairs], quotient[kPairs];
   TORCH_EXT_EACH_PAIR(i) {
     const U large = a[i] > b[i] ? a[i] : b[i], small = a[i] ^ b[i] ^ large;
-    // Only these pairs can have a gcd that is too large to be signed.
+    // Only a pair with a zero or with equal values can have a gcd beyond the signed range.
     const auto is_plain = (small == 0) | (small == large);
     found[i] |= is_plain ? large : U{};
     x[i] = is_plain ? U{} : large;
@@ -68,7 +68,7 @@ TORCH_EXT_INLINE void shrink_as_integers(U (&a)[kPairs], U (&b)[kPairs], U (&fou
   }
   TORCH_EXT_EACH_PAIR(i) {
     near_y[i] = W::from_unsigned(y[i]);
-    // A quotient is out of the signed range only for y <= 1, when any will do.
+    // A quotient is out of the signed range only for y <= 1, and then any quotient will do.
     quotient[i] = W::from_unsigned(x[i]) / near_y[i];
   }
   U all_bits{};
@@ -106,8 +106,8 @@ TORCH_EXT_INLINE void shrink_as_integers(U (&a)[kPairs], U (&b)[kPairs], U (&fou
   }
 }
 
-// Takes magnitudes of at most 2^kExactBits<U>. Floats finish every pair; doubles stop where floats
-// can take over.
+// The floating-point stages, for magnitudes of at most 2^kExactBits<U>. The float stage finishes
+// every pair; the double stage stops where the float stage can take over.
 template <typename U, int kPairs>
 TORCH_EXT_INLINE void shrink_as_floats(U (&a)[kPairs], U (&b)[kPairs], U (&found)[kPairs]) {
   using W = Words<U>;

@@ -1,5 +1,6 @@
-// The same mathematics runs on scalars (GPU) and on vectors (CPU). A "lane type" V is either.
-// Both have arithmetic, comparisons and `mask ? a : b`; Lanes<V> supplies the little that differs.
+// The same mathematics runs on scalars (GPU) and on SIMD vectors (CPU). A "lane type" V is either;
+// a lane is one element of a vector, and a scalar has one lane. Both have arithmetic, comparisons
+// and `mask ? a : b`; Lanes<V> supplies the little that differs.
 #pragma once
 
 #include <cmath>
@@ -46,7 +47,7 @@ TORCH_EXT_INLINE V multiply_add(V a, V b, V c) {
   return Lanes<V>::multiply_add(a, b, c);
 }
 
-// If either is NaN, these two return b.
+// larger and smaller return b if either argument is NaN.
 template <typename V>
 TORCH_EXT_INLINE V larger(V a, V b) {
   return Lanes<V>::larger(a, b);

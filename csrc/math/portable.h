@@ -1,4 +1,4 @@
-// What lets one definition compile for the CPU, CUDA and HIP.
+// Macros and functions that let one definition compile for the CPU, CUDA and HIP.
 #pragma once
 
 #if defined(__CUDACC__) || defined(__HIPCC__)

@@ -1,5 +1,5 @@
-// Reductions across ranks. Every device and every schedule combines in the same tree, in the same
-// accumulator, and finishes in the same way, so they all give the same bits.
+// Reductions across ranks. Every device and every collective algorithm uses the same tree of
+// operations, accumulator type and final rounding, so they all give the same bits.
 #pragma once
 
 #include <cstdint>
@@ -23,7 +23,7 @@ TORCH_EXT_HOST_DEVICE constexpr int accumulator_size_of(DType element) {
   return is_integer(element) || size_of(element) > 4 ? size_of(element) : 4;
 }
 
-// V is an accumulator, or a vector of them. Sum and Product take integers as unsigned, to wrap.
+// V is an accumulator, or a vector of them. Sum and Product need unsigned integers, which wrap.
 template <Operator kOp, typename V>
 TORCH_EXT_INLINE V combine(V left, V right) {
   if constexpr (kOp == Operator::Sum) {
@@ -52,10 +52,10 @@ TORCH_EXT_INLINE V finish(V total, int64_t divisor) {
   return total == total ? total : splat<V>(static_cast<Scalar>(__builtin_nanf("")));
 }
 
-// The tree, in which neighbours pair up round after round: ((x0 + x1) + (x2 + x3)) + x4. A node
-// over `count` >= 2 leaves has this many of them on its left. Equivalently, push the leaves on a
-// stack, combine the top two whenever they cover as many leaves, and fold what is left from the
-// top.
+// The shape of the reduction tree, in which neighbours pair up round after round: ((x0 + x1) + (x2
+// + x3)) + x4. Returns how many of a node's `count` >= 2 leaves are in its left subtree.
+// Equivalently, push the leaves on a stack, combine the top two entries whenever they cover equally
+// many leaves, and at the end fold the stack from the top.
 TORCH_EXT_HOST_DEVICE constexpr int64_t left_leaves(int64_t count) {
   int64_t left = 1;
   while (2 * left < count) left *= 2;

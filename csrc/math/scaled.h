@@ -21,7 +21,7 @@ TORCH_EXT_INLINE V exponent_of(V x) {
   return bit_cast<V>((bits_of(x) >> 52) | bits_of(0x1p52)) - (0x1p52 + 1023);
 }
 
-// Whether the size of x, or of each of its parts, is zero or in this range.
+// Whether |x| is zero or in [least, most]. For a complex number, both parts must be.
 template <typename V>
 TORCH_EXT_INLINE auto is_zero_or_within(V x, double least, double most) {
   const V size = magnitude(x);
@@ -32,13 +32,15 @@ TORCH_EXT_INLINE auto is_zero_or_within(Complex<V> z, double least, double most)
   return is_zero_or_within(z.re, least, most) & is_zero_or_within(z.im, least, most);
 }
 
+// A number is "moderate" if it is zero or its magnitude is in [1 / bound, bound].
 template <typename Value>
 TORCH_EXT_INLINE auto is_moderate(Value x, double bound) {
   return is_zero_or_within(x, 1 / bound, bound);
 }
 
-// x * 2^k, rounded once: where the first product is inexact, the second is 0 or infinite. Far below
-// the range the first factor is zero, which spares processors a slow underflow.
+// x * 2^k, by two multiplications but with one rounding: if the first is inexact, the result is 0
+// or infinite anyway. For a very negative k the first factor is zero, which avoids a slow
+// underflow.
 template <typename Value>
 TORCH_EXT_INLINE Value times_power_of_two(Value x, LaneOf<Value> k) {
   const auto last = clamp(k, -1000, 1000);
@@ -75,8 +77,8 @@ struct Scaled {
   }
 
  private:
-  // The factors that bring two terms to one exponent. A term scaled by 2^lowest is as negligible as
-  // by anything less, and infinity survives it.
+  // The factors that bring two terms to one exponent. Neither is below 2^lowest: a term scaled that
+  // far is already negligible, and a factor of zero would turn infinity into NaN.
   struct Alignment {
     V exponent, of_a, of_b;
 
@@ -112,8 +114,8 @@ TORCH_EXT_INLINE V mantissa_of(Scaled<V> x) {
   return x.mantissa;
 }
 
-// The same number, with a mantissa that is moderate. Infinity and NaN get an exponent that no run
-// of small factors can make negative.
+// The same number, with its mantissa brought into the range of is_moderate. Infinity and NaN get an
+// exponent so large that no run of small factors can make it negative.
 template <typename V>
 TORCH_EXT_INLINE Scaled<V> rescaled(Scaled<V> x, double bound) {
   const auto moderate = is_moderate(x.mantissa, bound);

@@ -1,5 +1,5 @@
 // The state-space recurrence of Mamba (Gu and Dao, 2023) and Mamba-2 (Dao and Gu, 2024). A column
-// is one element of x at each step, and it has a vector of states h:
+// is one channel of x over time. Each column has its own vector of states h:
 //
 //   h[t] = exp(dt[t] * A) * h[t - 1] + dt[t] * x[t] * B[t]
 //   y[t] = sum(h[t] * C[t]) + D * x[t]
@@ -62,7 +62,7 @@ TORCH_EXT_INLINE V exp2(V z) {
   }
 }
 
-// A in the units that decay() takes.
+// A / ln 2, which decay() takes because it computes a power of two.
 template <typename V>
 TORCH_EXT_INLINE V rate_of(V A) {
   return A * filled<V>(1 / kLn2);

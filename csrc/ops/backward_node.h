@@ -1,5 +1,5 @@
-// An autograd node as torch's own ops record. torch::autograd::Function would be shorter, but
-// supports neither forward mode nor torch.func.
+// Records an autograd node in the way that torch's own ops do. torch::autograd::Function would be
+// shorter, but supports neither forward mode nor torch.func.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -15,14 +15,13 @@ using Tensors = std::vector<at::Tensor>;
 struct BackwardPass {
   std::string name;
 
-  // From the outputs' gradients to those of the inputs that are wanted. Any may be undefined.
-  // `saved` is saved_inputs followed by saved_outputs. The function itself holds no tensors.
+  // Maps the outputs' gradients to those of the wanted inputs. Any may be undefined. `saved` is
+  // saved_inputs followed by saved_outputs. The function must not capture tensors.
   std::function<Tensors(const Tensors& grads, const Tensors& saved,
                         const std::vector<bool>& wanted)>
       function;
 
-  // Whatever else tells this function from others of its name. Compiled autograd keys its cache on
-  // these.
+  // The non-tensor values that `function` depends on. Compiled autograd keys its cache on these.
   std::vector<c10::SymInt> settings;
 
   Tensors saved_inputs, saved_outputs;  // Any may be undefined.

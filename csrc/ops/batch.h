@@ -6,7 +6,7 @@
 
 namespace torch_ext {
 
-// While it exists, calls go on below this level.
+// While a Batch exists, ops skip the FuncTorchBatched key, so they run below this level of vmap.
 class Batch {
  public:
   Batch();
@@ -14,11 +14,11 @@ class Batch {
   // Whether the tensor, which may be undefined, differs from sample to sample.
   bool varies(const at::Tensor& tensor) const;
 
-  // All samples of a tensor that varies, along a first dimension. Each gets leading dimensions of
-  // size one until it has `dims`.
+  // Unwraps a tensor that varies, with the batch dimension first. Dimensions of size one are
+  // inserted after it until each sample has at least `dims`.
   at::Tensor samples(const at::Tensor& tensor, int64_t dims = 0) const;
 
-  // The reverse: from samples along the first dimension.
+  // The inverse of samples(): makes a batched tensor whose batch dimension is the first.
   at::Tensor wrap(const at::Tensor& samples) const;
 
  private:

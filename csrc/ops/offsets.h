@@ -5,10 +5,10 @@
 
 namespace torch_ext {
 
-// Looks at no values.
+// Checks the dtype and the number of dimensions, and reads no values.
 void check_offsets(const char* op, const at::Tensor& offsets);
 
-// For contiguous offsets on the CPU.
+// Checks that contiguous offsets on the CPU run from 0 to `length` without decreasing.
 void check_offset_values(const char* op, const at::Tensor& offsets, int64_t length);
 
 }  // namespace torch_ext

@@ -1,4 +1,4 @@
-// What every op does with its tensors before it plans: check them, and allocate the output.
+// What every op does before it calls a kernel: check its tensors, and allocate the output.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -12,16 +12,17 @@
 namespace torch_ext {
 
 // The dispatch keys of a kernel that checks, allocates and computes. Under Meta it is the fake
-// kernel. Nested tensors reach it only to be refused in clear words.
+// kernel. Nested tensors reach it only to get a clear error.
 constexpr c10::DispatchKey kComputingKeys[] = {
     c10::DispatchKey::CompositeExplicitAutograd, c10::DispatchKey::Meta,
     c10::DispatchKey::CompositeImplicitAutogradNestedTensor};
-// Those of an overload that is written in terms of other ops. The last two have no default for it.
+// The dispatch keys of an overload that is written in terms of other ops. The last two make vmap
+// and functionalization see those ops.
 constexpr c10::DispatchKey kCompositeKeys[] = {c10::DispatchKey::CompositeImplicitAutograd,
                                                c10::DispatchKey::FuncTorchBatched,
                                                c10::DispatchKey::Functionalize};
 
-// "float32", as users spell it.
+// The dtype's name as users spell it, such as "float32".
 std::string dtype_name(at::ScalarType type);
 
 // Raises for a dtype that the op's kernels do not read.
@@ -42,7 +43,7 @@ void check_same_device(const char* op, const char* name, const at::Tensor& tenso
 // transformed or subclassed, and is no lazily negated or conjugated view.
 bool is_plain_memory(const at::Tensor& tensor);
 
-// Resizes an empty `out`. Raises if it has another shape, or holds one element at two indices.
+// Resizes an empty `out`. Raises if it has another shape, or overlaps itself.
 void prepare_out(const char* op, const at::Tensor& out, c10::SymIntArrayRef shape);
 
 // Uninitialised; contiguous unless strides are given.

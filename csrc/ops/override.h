@@ -9,7 +9,7 @@
 
 namespace torch_ext {
 
-// Tells whether our ops have a rule for a tensor subclass, or for what torch.func has wrapped.
+// Tells whether our ops support a tensor that is a subclass or is wrapped by torch.func.
 using WrapperFilter = std::function<bool(const at::Tensor&)>;
 
 // Puts our op of this name in front of torch's, in all its forms, for the rest of the process.
@@ -17,7 +17,7 @@ using WrapperFilter = std::function<bool(const at::Tensor&)>;
 void add_override(const std::string& name, const std::vector<std::string>& devices,
                   const WrapperFilter& has_rule);
 
-// While this is off, calls pass on to torch's kernels.
+// While overrides are disabled, calls pass on to torch's kernels.
 void enable_overrides(bool enabled);
 
 }  // namespace torch_ext

@@ -1,4 +1,5 @@
-// Each device's file registers its own kernel for a plan, so adding a device edits nothing else:
+// A plan is a plain struct that describes one call to a kernel. Each device's file registers its
+// own kernel for a type of plan, so adding a device edits nothing else:
 //
 //   const DeviceKernel<ScanPlan> registered(c10::DeviceType::CUDA, &launch_scan);
 #pragma once

@@ -19,13 +19,13 @@ struct GcdPlan {
   Operand operand[kRoles];
   Layout<kRoles> layout;
 
-  // If kB has no data, every element of it has this magnitude. Its dtype is then that of kA if
-  // that can hold the value, and its strides are zero.
+  // If operand kB has no data, it is a constant with this magnitude and strides of zero. Its dtype
+  // is then the one that the call gave the constant.
   uint64_t constant = 0;
 
   bool lcm = false;
 
-  // Whether the work needs 64-bit words: an input has them, or an lcm's output does.
+  // Whether the kernel must compute in 64 bits: an input is that wide, or the output of an lcm is.
   bool wide = false;
 
   // A result above this is an error: the CPU kernel throws std::overflow_error, and a GPU kernel

@@ -25,8 +25,8 @@ struct Layout {
     if (next.size != 1) dim[dims++] = next;
   }
 
-  // Orders the dimensions by the strides of operand 0 and merges those that every operand walks
-  // as one. At least one dimension is left.
+  // Orders the dimensions by the strides of operand 0, and merges neighbours that are contiguous
+  // with each other in every operand. At least one dimension is left.
   void simplify() {
     for (int i = 1; i < dims; ++i) {
       for (int j = i; j > 0 && dim[j].stride[0] < dim[j - 1].stride[0]; --j) {

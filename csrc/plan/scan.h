@@ -1,4 +1,5 @@
-// A scan as a kernel receives it: checked, allocated and not empty.
+// A scan as a kernel receives it: checked, allocated and not empty. A line is the elements along
+// the scanned axis that share all their other indices, and `offsets` cut it into segments.
 #pragma once
 
 #include "math/scan/kind.h"
@@ -7,22 +8,21 @@
 namespace torch_ext {
 
 struct ScanPlan {
-  // Any role but kOutput and the first input may be absent.
+  // An operand's role is its index in `operand`. Any but kOutput and the first input may be absent.
   enum Role {
     // Has function.dtype. It may be input 0 itself, and overlaps nothing else.
     kOutput,
     // int64: where each extremum lies.
     kPositions,
-    // Written for each segment that is not empty: the state after the last element scanned, also
-    // in an exclusive scan, and without Recurrence's weight or its extra term. It is float64,
-    // complex128, or function.dtype if that is an integer.
+    // Written for each segment that is not empty: the state after the last element scanned, also in
+    // an exclusive scan. For Recurrence it is h alone, whether or not the scan is weighted or
+    // transposed. It is float64, complex128, or function.dtype if that is an integer.
     kFinal,
-    // The state before each segment, in the output's units and of any dtype. It is not rounded to
-    // function.dtype.
+    // The state before each segment, as a value like the outputs (a logarithm for LogSum). It may
+    // have any dtype, and is not rounded to function.dtype.
     kInitial,
-    // bool. Where it is true the state becomes the identity, and never kInitial, before that
-    // position's element is taken. Recurrence then ignores that position's gate, unless it is
-    // transposed.
+    // bool. Where it is true, the state becomes the identity (not kInitial) before that position's
+    // element is combined. Recurrence then ignores that position's gate, unless it is transposed.
     kReset,
     // kInput + i is the operator's input i. Input 0 is first cast to function.dtype, as torch's
     // `dtype=` does, unless the operator is Recurrence. The others go straight to the accumulator.

@@ -7,7 +7,7 @@
 namespace torch_ext {
 
 struct SelectiveScanPlan {
-  // A GPU block must hold a few steps of B and C in shared memory.
+  // The limit exists because a GPU block must hold a few steps of B and C in shared memory.
   static constexpr int kMaxStates = 256;
 
   // Strides are in elements, and zero along an axis that the operand lacks.

@@ -1,5 +1,6 @@
-// The way from torch_ext's Python functions into the dispatcher. torch.ops spends longer on parsing
-// than a small op does on its work, and throws an exception for each overload that does not fit.
+// Lets torch_ext's Python functions call the dispatcher without torch.ops, which spends longer on
+// parsing than a small op does on its work, and throws an exception for each overload that does not
+// fit.
 #pragma once
 
 #include <torch/csrc/utils/pybind.h>
@@ -9,9 +10,9 @@
 
 namespace torch_ext {
 
-// A Python function that calls the first of these overloads that fits its arguments. All of them
-// must be given, in the schema's order: the names of keywords are not read. It takes plain tensors,
-// numbers and dtypes, and passes every other call on to `general`.
+// Returns a Python function that calls the first of these overloads that fits its arguments. Every
+// argument must be given, in the schema's order: the names of keywords are not read. The function
+// handles plain tensors, numbers and dtypes, and passes every other call on to `general`.
 pybind11::object direct_call(const std::string& name, const std::vector<std::string>& overloads,
                              pybind11::object general);
 

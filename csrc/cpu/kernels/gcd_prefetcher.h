@@ -1,5 +1,5 @@
-// Requests the memory of the next tile a little at a time, so that it arrives during this tile's
-// arithmetic instead of after it.
+// gcd.cpp works on one tile of rows and columns at a time. This class prefetches the next tile a
+// little at a time, so that it arrives during the current tile's arithmetic instead of after it.
 #pragma once
 
 #include <algorithm>
@@ -39,7 +39,7 @@ class Prefetcher {
     stream.rate = (stream.lines * outer.count * kRateElements + elements_ - 1) / elements_;
   }
 
-  // To be called with the work on each few elements.
+  // Call this each time that `elements` more elements are worked on.
   void advance(int elements) {
     for (int i = 0; i < count_; ++i) {
       Stream& stream = streams_[i];
@@ -54,9 +54,9 @@ class Prefetcher {
   struct Stream {
     uintptr_t row, line;
     int64_t row_bytes, step;
-    int64_t lines;  // In each row.
+    int64_t lines;  // Cache lines in each row.
     int64_t rows_left, lines_left;
-    uint64_t rate;  // Lines for every kRateElements.
+    uint64_t rate;  // Cache lines for every kRateElements.
 
     void request(int64_t wanted) {
       while (wanted > 0 && rows_left > 0) {

@@ -53,7 +53,7 @@ using ElementOf = std::decay_t<decltype(std::declval<V>()[0])>;
 template <typename V>
 constexpr int kLanesOf = sizeof(V) / sizeof(ElementOf<V>);
 
-// Neither needs alignment.
+// load and store need no alignment.
 template <typename V>
 TORCH_EXT_INLINE V load(const void* from) {
   V v;
@@ -127,7 +127,7 @@ TORCH_EXT_INLINE bool all_lanes(Mask mask) {
 }
 
 #if defined(__AVX512F__)
-// Of the 4-byte words of a whole register.
+// An AVX-512 mask, with a bit per 4-byte word, that selects the lanes of V below `count`.
 template <typename V>
 TORCH_EXT_INLINE uint16_t words_below(int count) {
   count = count < 0 ? 0 : count > kLanesOf<V> ? kLanesOf<V> : count;
@@ -160,8 +160,8 @@ TORCH_EXT_INLINE Half half_of(V v, bool high) {
 }
 #endif
 
-// These two touch only the lanes from `first` and below `count`, which may be out of range. Lanes
-// are 4 or 8 bytes, and those not loaded are zero.
+// load_lanes and store_lanes touch only the lanes in [first, count); either bound may be out of
+// range. Lanes are 4 or 8 bytes, and those not loaded are zero.
 template <typename V>
 TORCH_EXT_INLINE V load_lanes(const void* from, int count, int first = 0) {
 #if defined(__AVX512F__)
@@ -276,7 +276,7 @@ struct Lanes<V, std::void_t<cpu::TORCH_EXT_ISA::ElementOf<V>>> {
 #endif
   }
 
-  // The compiler does not evaluate intrinsics.
+  // The compiler cannot fold constants through an intrinsic, so constants avoid them.
   static TORCH_EXT_INLINE bool are_constant(V a, V b) {
     return __builtin_constant_p(a) && __builtin_constant_p(b);
   }

@@ -22,7 +22,7 @@ struct WordFormat {
   static constexpr int kBits = 8 * sizeof(Word);
   using Real = std::conditional_t<kBits == 32, float, double>;
   static constexpr int kFractionBits = kBits == 32 ? 23 : 52;
-  // From here to twice this, floats are the consecutive integers.
+  // Between kIntegral and 2 * kIntegral, the representable values are exactly the integers.
   static constexpr Real kIntegral = two_to<Real>(kFractionBits);
   static constexpr Real kModulus = two_to<Real>(kBits);
 };
@@ -49,7 +49,8 @@ struct Words : WordFormat<U> {
   static TORCH_EXT_INLINE Float from_signed(U x) { return static_cast<Float>(Signed(x)); }
   static TORCH_EXT_INLINE Float from_unsigned(U x) { return static_cast<Float>(x); }
 
-  // Outside the signed range, it may wrap, saturate or give the most negative value.
+  // The integer nearest to x. Outside the signed range, the result may wrap, saturate or be the
+  // most negative value.
   static TORCH_EXT_INLINE U nearest(Float x) { return nearest_by_halves<U, WordFormat<U>>(x); }
 
   // Whether no lane of x has any of these bits.

@@ -13,8 +13,8 @@ struct Extremum : ScanOperator<Value> {
   static constexpr bool kIsExact = true;
   static constexpr bool kWritesPositions = true;
 
-  // Bits to invert on the way in and out. The sign of a float, or all of an integer, turns the
-  // maximum into the minimum; the top bit orders uint64.
+  // Bits that are flipped in each input and output. Flipping a float's sign, or every bit of an
+  // integer, turns the maximum into the minimum. Flipping the top bit lets uint64 compare as int64.
   uint64_t inverted;
 
   void configure(const ScanFunction& function) {
@@ -50,14 +50,16 @@ struct Extremum : ScanOperator<Value> {
   }
 };
 
-// The derivative of Extremum, run the other way. From inputs (g, index), each position that is its
-// own index gets the sum of g over the run that shares it. Unlike a scatter, this has one order.
+// The gradient of Extremum, scanned in the opposite direction. The inputs are the output's gradient
+// g and Extremum's indices. A "record" is a position that is its own index. It gets the sum of g
+// over the run of positions with that index, and the others get zero. Unlike a scatter, this adds
+// in a fixed order.
 template <typename Value>
 struct RecordSum : ScanOperator<Value, 2> {
   using typename RecordSum::ScanOperator::Inputs;
   using typename RecordSum::ScanOperator::Position;
 
-  // Of the last run. Indices are monotonic, so two states with the same one are the same run.
+  // Describes the latest run. Indices are monotonic, so states with equal ones belong to one run.
   struct State {
     Value sum, index, position;
   };

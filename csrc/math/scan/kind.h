@@ -1,18 +1,19 @@
-// The table of scans, and their names at run time.
+// The table of scans, and the enum that identifies one at run time.
 #pragma once
 
 #include "math/dtype.h"
 
-// A row gives a kind of scan, and then the operators in this folder that compute it. The first one
-// that accepts the result's dtype is used. Each is named with the type that it accumulates in:
-// Real, Complex<Real>, Signed or Unsigned. The build reads these names too, and compiles the CPU's
-// loops for each into an object file of its own.
+// A row gives a kind of scan, and then the operators (see operator.h) that compute it. The first
+// one that accepts the result's dtype is used. An operator's argument is the type that it
+// accumulates in: Real (double), Complex<Real>, Signed (int64) or Unsigned (uint64). The build
+// reads this table too, and compiles the CPU's loops for each operator into an object file of its
+// own.
 #define TORCH_EXT_SCANS(ROW)                                                        \
   ROW(Sum, Sum<Unsigned>, DoubleSum<Real>, DoubleSum<Complex<Real>>, Sum<Real>,     \
       Sum<Complex<Real>>)                                                           \
   ROW(CheckedSum, CheckedSum<Signed>)                                               \
   ROW(Product, IntegerProduct<Unsigned>, Product<Real>, Product<Complex<Real>>)     \
-  /* Is stored in doubles for their range, but needs only its input's precision. */ \
+  /* A product stored in doubles for their range, with its input's precision. */    \
   ROW(WideProduct, Product<Real>, Product<Complex<Real>>)                           \
   ROW(Maximum, Extremum<Signed>, Extremum<Real>)                                    \
   ROW(Minimum, Extremum<Signed>, Extremum<Real>)                                    \

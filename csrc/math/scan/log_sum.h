@@ -5,8 +5,9 @@
 
 namespace torch_ext {
 
-// sum * e^level, where the level is a multiple of 256. Each term then costs one exp, and adding
-// two such numbers costs none: the lower one counts in full, by the constant e^-256, or not at all.
+// The number sum * e^level, where `level` is a multiple of 256. Each term then costs one exp, and
+// adding two such numbers costs none: the one with the lower level is multiplied by 1, by the
+// constant e^-256, or by 0.
 template <typename Value>
 struct Exponentials {
   using V = LaneOf<Value>;
@@ -56,7 +57,7 @@ struct LogSum : ScanOperator<Value> {
   using Term = Exponentials<Value>;
   static constexpr bool kTakesInitial = true;
 
-  // Exponentials that share a level.
+  // The terms of a sum, each divided by e^level as in Exponentials.
   struct Terms {
     Value largest;      // The element with the largest real part.
     Value top, others;  // Its exponential, and the sum of all the others'.
@@ -100,8 +101,9 @@ struct LogSum : ScanOperator<Value> {
   static TORCH_EXT_INLINE Value project(State state, const Inputs&) { return state.terms.log(); }
 
  private:
-  // Beside a largest element of zero, terms count down to the smallest double: three levels lower.
-  // Elsewhere they would only make slow subnormals.
+  // The state's terms, rescaled to `level`. Terms two or more levels lower are dropped, since they
+  // would only make slow subnormals. On level zero the output may be tiny, so there they are kept
+  // for three levels, which reaches the smallest double.
   static TORCH_EXT_INLINE Terms terms_on(V level, State state) {
     const V gap = select(level == state.level, splat<V>(0), level - state.level);
     const V one = splat<V>(1), one_step = splat<V>(Term::kOneStepDown);
@@ -115,7 +117,7 @@ struct LogSum : ScanOperator<Value> {
   }
 };
 
-// What the derivatives of LogSum share.
+// The base of SoftmaxSum and SoftmaxCorrection, which make up the derivatives of LogSum.
 template <typename Value, int kInputs>
 struct ExponentialSum : ScanOperator<Value, kInputs> {
   using State = Exponentials<Value>;
@@ -128,7 +130,7 @@ struct ExponentialSum : ScanOperator<Value, kInputs> {
 };
 
 // From inputs (g, y, x), the sum over s up to t of g[s] * e^(x[t] - y[s]): the derivative of
-// LogSum, in either mode. A term with an infinite y counts as zero.
+// LogSum, in forward or reverse mode. A term with an infinite y counts as zero.
 template <typename Value>
 struct SoftmaxSum : ExponentialSum<Value, 3> {
   using typename SoftmaxSum::ScanOperator::Inputs;

@@ -1,8 +1,10 @@
-// What the CPU and GPU engines need from a scan operator. Output t of a line is
+// What the CPU and GPU scan engines need from a scan operator. A line is the elements along the
+// scanned axis that share all their other indices. Output t of a line is
 //
 //   project(start ∘ lift(inputs[0]) ∘ ... ∘ lift(inputs[t]), inputs[t])
 //
-// where ∘ is combine, and an exclusive scan leaves out the last lift. An operator defines:
+// where ∘ is combine, and `start` is the identity or the initial state. An exclusive scan leaves
+// out the last lift. An operator defines:
 //
 //   State                   a struct of lane types (see lanes.h), which engines treat as opaque
 //   identity()              the state of no elements
@@ -49,8 +51,8 @@ struct ScanOperator {
   // Sets the operator's own members, if it has any.
   void configure(const ScanFunction&) {}
 
-  // Where a reset mask is true, engines replace the state by the identity. Before they lift that
-  // position's inputs, this may change them.
+  // Where a reset mask is true, engines replace the state by the identity. They call this hook
+  // before they lift that position's inputs, and it may change those.
   template <typename Mask>
   static TORCH_EXT_INLINE void on_reset(Inputs&, Mask /*resets*/) {}
 

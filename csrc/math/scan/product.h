@@ -5,7 +5,8 @@
 
 namespace torch_ext {
 
-// The mantissas of an element, and of a normalized state, are zero or within these factors of one.
+// A mantissa's magnitude is zero or in [1 / bound, bound]. The bound is kFactorBound for an
+// element, and kStateBound for a normalized state.
 constexpr double kFactorBound = 0x1p48;
 constexpr double kStateBound = 0x1p128;
 
@@ -29,7 +30,7 @@ struct Product : ScanOperator<Value> {
   static TORCH_EXT_INLINE Value project(State state, const Inputs&) { return rounded(state); }
 };
 
-// Wraps, as torch's does.
+// Wraps on overflow, as torch.cumprod does.
 template <typename Value>
 struct IntegerProduct : Sum<Value> {
   using typename Sum<Value>::State;

@@ -16,14 +16,15 @@ struct Affine {
   }
 };
 
-// The same for real numbers, where a gate may be infinite. Such a gate does not distribute over a
-// sum: inf * (1 + 0) is inf, but inf * 1 + inf * 0 is NaN. So the affine part stops before the
-// first one, and from there on only the sign of its result matters.
+// Affine for real numbers, where a gate may be infinite. Such a gate does not distribute over a
+// sum: inf * (1 + 0) is inf, but inf * 1 + inf * 0 is NaN. So the affine part covers only the steps
+// before the first infinite gate, and from there on only the sign of its result matters.
 template <typename V>
 struct RealAffine : Affine<Scaled<V>> {
   using Finite = Affine<Scaled<V>>;
 
-  // What a positive and a negative result go on to become. Zero while every gate was finite.
+  // The output if the affine part's result is positive, and if it is negative. Both are zero as
+  // long as every gate was finite.
   V from_positive, from_negative;
 
   TORCH_EXT_INLINE V past_infinite_gate(V h) const {
@@ -46,8 +47,8 @@ struct RealAffine : Affine<Scaled<V>> {
   }
 };
 
-// h -> a * h + b, from inputs (b, a, weight). Outputs are multiplied by the weight, which lets a
-// derivative finish in the same pass and the same range.
+// h -> a * h + b, from inputs (b, a, weight). If `weighted`, outputs are multiplied by the weight.
+// A derivative then needs no second pass, and h cannot overflow before it is weighted.
 template <typename Value>
 struct Recurrence : ScanOperator<Value, 3> {
   using typename Recurrence::ScanOperator::Inputs;
@@ -82,7 +83,7 @@ struct Recurrence : ScanOperator<Value, 3> {
   }
   static TORCH_EXT_INLINE Value final_value(State state) { return rounded(result_of(state)); }
 
-  // The gate must not turn the zero that a reset leaves into NaN.
+  // Sets the gate at a reset to one: an infinite or NaN gate would turn the zero state into NaN.
   template <typename Mask>
   TORCH_EXT_INLINE void on_reset(Inputs& in, Mask resets) const {
     if (!transposed) in[1] = select(resets, constant<Value>(1), in[1]);
@@ -110,7 +111,7 @@ struct Recurrence : ScanOperator<Value, 3> {
   }
   TORCH_EXT_INLINE Value project(State state, const Inputs& in) const {
     Number h = result_of(state);
-    // The usual case rounds as the general one does.
+    // A shortcut for the usual case. It rounds exactly as the code after it does.
     const Value total = transposed ? mantissa_of(h) + in[0] : mantissa_of(h);
     if (Lanes<V>::all(is_unscaled(h) & weighs_plainly(total, in[2]))) {
       return weighted ? total * in[2] : total;
@@ -120,14 +121,14 @@ struct Recurrence : ScanOperator<Value, 3> {
     return rounded_product(rescaled(h, kStateBound), scaled(in[2], kStateBound));
   }
 
-  // Whether total * weight in doubles is the output. Terms within a complex product may cancel, so
-  // they must neither overflow nor underflow.
+  // Whether total * weight in plain doubles is the correct output. Terms within a complex product
+  // may cancel, so they must neither overflow nor underflow.
   TORCH_EXT_INLINE auto weighs_plainly(Value total, Value weight) const {
     if (kIsReal<Value> || !weighted) return is_moderate(constant<Value>(1), 1);  // True.
     return is_moderate(total, 0x1p400) & is_moderate(weight, 0x1p400);
   }
 
-  // The state that a scan from zero has reached.
+  // The value of h: the state's function applied to zero.
   static TORCH_EXT_INLINE Number result_of(State state) {
     if constexpr (kIsReal<Value>) {
       const auto finite = state.from_positive == 0.0;

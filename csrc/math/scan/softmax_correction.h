@@ -7,9 +7,10 @@ namespace torch_ext {
 // Below this size, rounding a logarithm changes its exponential by at most 8 epsilons.
 constexpr double kCorrectedFrom = 32;
 
-// From inputs (g, y, x), where y is the rounded output of LogSum over x: g * e^(y - that output
-// before rounding). SoftmaxSum takes y to be exact, but two terms of -1e30 round to the same y as
-// one does, and would each get the whole gradient. A small or infinite y leaves g as it is.
+// Corrects the gradient g for the rounding of y, the output of LogSum over x. From inputs (g, y, x)
+// it gives g * e^(y - the unrounded y). SoftmaxSum takes y to be exact, but two terms of -1e30
+// round to the same y as one does, and would each get the whole gradient. A small or infinite y
+// leaves g as it is.
 template <typename Value>
 struct SoftmaxCorrection : ExponentialSum<Value, 3> {
   using typename SoftmaxCorrection::ScanOperator::Inputs;

@@ -54,7 +54,7 @@ struct DoubleSum : ScanOperator<Value> {
     return state.ordinary + times_real(state.huge, splat<V>(0x1p64));
   }
   static TORCH_EXT_INLINE Value project(State state, const Inputs&) { return final_value(state); }
-  // Once the two parts have cancelled they become one again, so that later terms still count.
+  // Merges the two parts once their total is no longer huge, so that later terms still count.
   static TORCH_EXT_INLINE State normalize(State state) {
     if (Lanes<V>::all(magnitude(state.huge) == 0.0)) return state;
     const Value total = final_value(state);
@@ -77,7 +77,8 @@ struct DoubleSum : ScanOperator<Value> {
   }
 };
 
-// Adds int64 lengths. From a negative one on, or once the total passes `limit`, it gives -1.
+// Adds int64 lengths. Every output is -1 from the first negative length on, or once the total
+// passes `limit`.
 template <typename Value>
 struct CheckedSum : Sum<Value> {
   using typename Sum<Value>::Inputs;

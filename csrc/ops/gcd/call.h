@@ -16,7 +16,8 @@ class Call {
 
   at::Tensor result() const;
 
-  // Checks `out`, and writes it if a kernel can. Returns whether one could.
+  // Checks `out` and has the kernel write it directly. Returns false, with nothing written, if the
+  // kernel cannot do that.
   bool write(const at::Tensor& out) const;
 
  private:

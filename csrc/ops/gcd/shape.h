@@ -10,7 +10,7 @@ namespace torch_ext::gcd {
 // Raises if the shapes do not broadcast.
 at::SymDimVector broadcast_shape(const char* op, c10::SymIntArrayRef a, c10::SymIntArrayRef b);
 
-// Dense strides in the order of the operand's own, unless it is broadcast to `shape` or expanded.
+// Dense strides in the operand's own order, or nullopt if it is broadcast to `shape` or expanded.
 std::optional<at::SymDimVector> strides_like(const at::Tensor& operand, c10::SymIntArrayRef shape);
 
 }  // namespace torch_ext::gcd

@@ -18,10 +18,11 @@ struct Second {
 
 struct Types {
   at::ScalarType result;
-  // Of the second operand. A number has the first operand's, if that can hold it.
+  // The second operand's dtype. A number takes the first operand's dtype, if that can hold it.
   at::ScalarType second;
-  // The largest result that may be stored, for gcd. A signed type takes the magnitude of its own
-  // most negative value, as abs does, unless that would hide a narrowing.
+  // The largest gcd that may be stored. A signed dtype also admits the magnitude of its most
+  // negative value, which wraps as in abs: gcd(-128, 0) is -128 in int8. That applies only if an
+  // operand has the result's dtype, and the result is no narrower than the promoted dtype.
   uint64_t gcd_limit;
 };
 

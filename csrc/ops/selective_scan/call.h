@@ -11,15 +11,16 @@ namespace torch_ext::selective {
 
 constexpr const char* kName = "selective_scan";
 
-// In the schemas' order. The last two are the backward op's only.
+// In the schemas' order. Only the backward op takes kGradY and kGradFinal.
 enum Argument { kX, kDt, kA, kB, kC, kD, kInitial, kOffsets, kReset, kGradY, kGradFinal, kCount };
+// How many leading arguments are differentiable, and how many the forward op takes.
 constexpr int kDifferentiable = kOffsets, kOfForward = kGradY;
 
 // Absent ones are undefined.
 using Arguments = std::array<at::Tensor, kCount>;
 
-// What a call returns: y; y and final; or the gradients of the differentiable arguments, in which
-// an empty tensor stands for that of an absent one.
+// What a call returns: y; y and the final state; or the gradients of the differentiable arguments.
+// The gradient of an absent argument is an empty tensor.
 enum class Results { Y, YAndFinal, Gradients };
 
 struct Shapes {

@@ -31,23 +31,26 @@ struct Division {
   DType scanned[ScanPlan::kRoles];
   bool is_along[ScanPlan::kRoles];
   bool casts_input;
-  bool gathers = false;  // Whether operands with no unit stride are scanned where they lie.
+  bool gathers = false;  // Whether operands with no unit stride are accessed without staging.
 
   LanesAre lanes_are = LanesAre::Lines;
-  // Then a strip is one line.
+  // If lanes are tiles, a strip is one line.
   bool lanes_are_tiles() const { return lanes_are == LanesAre::Tiles; }
   int threads;
-  // Threads take a share of the strips each, unless there are too few. Then, if lanes are tiles,
-  // they take turns at the blocks. Otherwise each strip is cut in `parts`, one to a thread.
+  // Each thread takes a share of the strips, unless there are too few. In that case either threads
+  // take turns at a strip's blocks and hand the prefix on (`chained`, only if lanes are tiles), or
+  // each strip is cut along the scanned axis into `parts`, one per thread.
   bool chained = false;
   int parts = 1;
-  bool has_short_segments = false;  // Then a part has little to catch up on.
+  // Whether each part starts soon after a segment does, so that little state must be recomputed.
+  bool has_short_segments = false;
 
   Layout<ScanPlan::kRoles>::Dim lines;  // The dimension that strips are cut from.
   int64_t strip_lines;
   // Small matrices that follow each other in memory share a block, as its layers.
   int64_t all_layers = 1, strip_layers = 1;
-  // One index per strip. The extra operands count lines and layers.
+  // Maps a strip's index to each operand's offset. Two extra entries give the strip's first line
+  // and first layer.
   static constexpr int kFirstLine = ScanPlan::kRoles, kFirstLayer = kFirstLine + 1;
   Layout<kFirstLayer + 1> strips;
 

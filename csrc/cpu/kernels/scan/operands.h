@@ -1,4 +1,5 @@
-// One thread's access to a scan's operands. What a scanner cannot use as it lies is staged.
+// One thread's access to a scan's operands. An operand whose dtype or strides the scanner cannot
+// use directly is staged: copied through a buffer, a block at a time.
 #pragma once
 
 #include <algorithm>
@@ -19,7 +20,7 @@ class Operands {
   int64_t lines() const { return lines_; }
   int64_t layers() const { return layers_; }
 
-  // take(bytes) gives scratch. A block has at most this many elements.
+  // Allocates the staging buffers with take(bytes), for blocks of at most `elements` elements.
   template <typename Take>
   void take_buffers(Take take, int64_t elements) {
     for (int role = 0; role < ScanPlan::kRoles; ++role) {
@@ -48,7 +49,7 @@ class Operands {
     length_ = length * layers_;
   }
 
-  // An input's contents, or a place for an output's.
+  // The current block of an operand: an input's values, or the memory to write an output to.
   Stream open(int role) {
     const Matrix stored = in_place(role);
     const DType dtype = scanned_dtype(role);
@@ -76,7 +77,7 @@ class Operands {
     return stream;
   }
 
-  // Puts an output where it belongs.
+  // Copies a staged output from its buffer to the tensor.
   void close(int role) const {
     if (!staged_[role]) return;
     copy_matrix(in_place(role), {buffer_[role], scanned_dtype(role), columns(role), 1}, rows(role),
@@ -90,7 +91,7 @@ class Operands {
             division_.lines.stride[Role::kReset], plan_.reverse ? -step : step};
   }
 
-  // Step p has the lines' initial values, if piece p starts a segment.
+  // A stream whose step p holds the lines' initial values, if piece p starts a segment.
   Stream open_initials(const Piece* pieces, int64_t count) const {
     const Stream rows = per_piece(Role::kInitial);
     for (int64_t p = 0; p < count; ++p) {
@@ -101,7 +102,7 @@ class Operands {
     return rows;
   }
 
-  // Step p takes their final values, if piece p ends one.
+  // A stream whose step p receives the lines' final values, if piece p ends a segment.
   Stream open_finals() const { return per_piece(Role::kFinal); }
   void close_finals(const Piece* pieces, int64_t count) const {
     for (int64_t p = 0; p < count; ++p) {
@@ -132,7 +133,8 @@ class Operands {
             division_.lines.stride[role]};
   }
 
-  // Other casts are those of staging, or exact.
+  // Whether input 0 must be rounded to float16 or bfloat16 first. Any other cast to the result's
+  // dtype is exact, or is done by staging.
   bool rounds_input() const {
     const DType dtype = plan_.function.dtype;
     return division_.casts_input && is_half(dtype) && dtype != plan_.operand[Role::kInput].dtype;

@@ -9,7 +9,7 @@
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 
-// Returns false, having written nothing, if the plan is not of that kind.
+// Returns false, having written nothing, if this method does not suit the plan.
 bool scan_overlapping_rows(const ScanPlan& plan, const BlockScanner& scanner, int threads);
 
 }  // namespace torch_ext::cpu::TORCH_EXT_ISA

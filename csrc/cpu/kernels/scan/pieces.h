@@ -1,5 +1,5 @@
-// Cuts a line into the pieces that block.h describes. Places count in scan order, so that a
-// reverse scan is a forward one over the mirrored line.
+// Cuts a line into the pieces that block.h describes. A `place` is a step, counted in the direction
+// of the scan, so that a reverse scan is a forward one over the mirrored line.
 #pragma once
 
 #include <algorithm>
@@ -16,13 +16,13 @@ class PieceCursor {
 
   int64_t place() const { return place_; }
 
-  // From here on, pieces also end before each reset of this line of a mask.
+  // Makes pieces also end before each reset in `mask`, which is one line of the reset mask.
   void follow(const Stream& mask) {
     if (mask.data != mask_.data) place_ = last_reset_ = 0;
     mask_ = mask;
   }
 
-  // Goes to where a block with this limit ends.
+  // Moves to the last place, at or before `limit`, at which a block may end.
   void seek(int64_t limit) {
     segment_ = 0;
     for (int64_t after = limit == 0 ? 0 : plan_.segments; after - segment_ > 1;) {
@@ -40,8 +40,8 @@ class PieceCursor {
   void rewind_segment() { place_ = start(); }
   void skip(int64_t count) { place_ += count; }
 
-  // Writes pieces from here to at most `limit`, and returns their end. They break at multiples of
-  // `depth` from the start of their segment.
+  // Writes the pieces from the current place to at most `limit`, and returns a pointer past the
+  // last. Pieces break at multiples of `depth` from the start of their segment.
   Piece* cut(int64_t limit, int64_t depth, Piece* piece) {
     const int64_t origin = place_, last_segment = plan_.segments - 1;
     int64_t place = place_, segment = segment_;
@@ -74,7 +74,7 @@ class PieceCursor {
                     starts && is_reset};
         place = next;
       };
-      // Only the first piece can be out of step, and only the last be short.
+      // Only the first and the last piece can be shorter than `depth`.
       for (int64_t next = place + depth - ((place - begin) & (depth - 1)); next < stop;
            next += depth)
         add(next, false);
@@ -102,7 +102,7 @@ class PieceCursor {
   int64_t grid_;
   int64_t place_ = 0, segment_ = 0;
   Stream mask_;
-  int64_t last_reset_ = 0;  // None lies between this and place_.
+  int64_t last_reset_ = 0;  // No other reset lies between this one and place_.
 };
 
 }  // namespace torch_ext::cpu::TORCH_EXT_ISA

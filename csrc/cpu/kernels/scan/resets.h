@@ -8,10 +8,10 @@ namespace torch_ext::cpu::TORCH_EXT_ISA {
 // Sets bit i of words[line] to the mask at step `first` + i of that line, for up to 32 steps.
 void pack_resets(uint32_t* words, const Stream& mask, int64_t lines, int64_t first, int count);
 
-// The first step of the first line, from `begin` and below `end`, that is a reset; or else `end`.
+// The first reset of the mask's first line in [begin, end), or `end` if there is none.
 int64_t find_reset(const Stream& mask, int64_t begin, int64_t end);
 
-// The last such step, or else -1.
+// The last reset in that range, or -1 if there is none.
 int64_t find_last_reset(const Stream& mask, int64_t begin, int64_t end);
 
 }  // namespace torch_ext::cpu::TORCH_EXT_ISA

@@ -1,4 +1,4 @@
-// The numbers that the CPU scans are tuned with. No result depends on them.
+// The CPU scans' tuned numbers, in the terms of block.h. No result depends on them.
 #pragma once
 
 #include "math/scan/operator.h"
@@ -26,23 +26,24 @@ namespace torch_ext::cpu::TORCH_EXT_ISA {
 // ---- Dividing a scan into strips and blocks: see division.h ----
 
 constexpr int64_t kBlockBytes = 32768;       // Of one operand. A staged block stays in cache.
-constexpr int64_t kTiledElements = 2048;     // Their states stay in cache between the two passes.
-constexpr int64_t kChainedElements = 16384;  // Outweighs handing a prefix to another core.
-constexpr int64_t kThreadElements = 16384;   // Outweighs waking a thread.
+constexpr int64_t kTiledElements = 2048;     // Per block of tiles: stays in cache for both passes.
+constexpr int64_t kChainedElements = 16384;  // Per block, if threads take turns at a line's blocks.
+constexpr int64_t kThreadElements = 16384;   // The least work that is worth waking a thread for.
 constexpr int64_t kNearRows = 512;           // In bytes. Rows this close prefetch as one stream.
 constexpr int64_t kCacheSetPeriod = 2048;    // In bytes. Rows this far apart evict each other.
 constexpr int64_t kLargestLayer = 1024;      // In elements. Smaller matrices share a block.
-constexpr int64_t kSmallestStrip = 128;      // In elements. Below it, set-up costs the most.
+constexpr int64_t kSmallestStrip = 128;      // In elements. In a smaller strip, set-up dominates.
 
 // In lines or steps.
-constexpr int64_t kLongLine = 128;
+constexpr int64_t kLongLine = 128;  // From this segment length on, LanesAre::Steps is preferred.
 constexpr int64_t kWidestStrip = 8192;
 constexpr int64_t kStripAlignment = 16;
 constexpr int64_t kTransposedStrip = 64;
 constexpr int64_t kTransposedLength = 64;
 constexpr int64_t kCrowdedDepth = 4;  // Rows read at once, if they evict each other.
 
-// What it costs to put a line's tiles in the lanes: steps per line, and a percentage of one pass.
+// The cost of LanesAre::Tiles: a set-up per line, in steps, and the time of its two passes as a
+// percentage of one.
 constexpr int64_t kTilesSetUp = 96;
 constexpr int64_t kTilesPercent = 125;
 
@@ -52,34 +53,36 @@ constexpr int64_t kMostOverlap = 1024;
 
 // With this many strips each, threads are evenly loaded without splitting any.
 constexpr int64_t kStripsPerThread = 4;
-// Threads that share rows keep taking each other's cache lines, at the edges and by prefetching.
-// It takes this many bytes of each row, for a sum, to outweigh that.
+// Threads that split the rows of a matrix between them contend for cache lines, at the edges and
+// through prefetching. For a sum, each thread needs this many bytes of each row to outweigh that.
 constexpr int64_t kNarrowestShare = 8192;
-constexpr int kMostParts = 4;  // Further threads on a strip would spend their time catching up.
+// Threads on one strip. More would spend their time recomputing the state where their part starts.
+constexpr int kMostParts = 4;
 // The share of a block's time that is saved by writing no outputs.
 constexpr double kSavedBySkipping = 0.55;
 
-// ---- Operators. One that has no row here gets the defaults. ----
+// ---- Operators. One with no specialization of Tuning gets the defaults. ----
 
 template <int kTime>
 struct Cost {
-  // The time that a real element takes, roughly, where that of a sum is one. The cheapest operators
-  // get a loop for each usual memory format, and the others share a general one.
+  // The rough time per real element, relative to a sum. The cheapest operators get a loop for each
+  // usual memory format, and the others have one general loop.
   static constexpr int kCost = kTime;
-  // Whether its operands can be floats, and doubles. Loops are compiled for those that can.
+  // Whether the operands can be floats, and doubles. Special loops are compiled only for those.
   static constexpr bool kTakesFloats = true, kTakesDoubles = true;
-  // Whether it gains from taking several steps at once. The loops are a third the size without.
+  // Whether the loops take several steps per iteration, which triples their code size.
   static constexpr bool kUnrolls = true;
   // Whether every order of the elements gives the same bits.
   static constexpr bool kCommutes = false;
 
-  // Whether combine(first, then) is `first`, if that is usual and quick to tell.
+  // A quick test that combine(first, then) equals `first`, for operators where that is common.
   template <typename State>
   static TORCH_EXT_INLINE bool absorbs(State, State) {
     return false;
   }
 
-  // The usual setting of the operator's members, which the loops for floats take as constants.
+  // The operator with its members at their usual values, which the loops for floats compile in as
+  // constants. is_usual tells whether those loops apply.
   template <typename Op>
   static TORCH_EXT_INLINE Op usual(const Op& op) {
     return op;

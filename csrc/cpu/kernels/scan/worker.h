@@ -16,7 +16,8 @@ struct alignas(64) CacheLine {
   char bytes[64];
 };
 
-// Kept between calls: fresh pages would cost more than a small scan does.
+// The calling thread's scratch memory. It is kept between calls, since fresh pages would cost more
+// than a small scan does.
 inline char* thread_scratch(size_t bytes) {
   thread_local std::unique_ptr<CacheLine[]> scratch;
   thread_local size_t capacity = 0;
@@ -28,8 +29,9 @@ inline char* thread_scratch(size_t bytes) {
   return scratch[0].bytes;
 }
 
-// Between a line whose tiles differ in length and a matrix with a row for each. Moving whole rows
-// has no branch to mispredict; what spills into the next tile, that tile writes again.
+// Copies between a line whose tiles differ in length and a matrix with a row for each tile. Copying
+// whole rows has no branch to mispredict. What spills into the next tile is overwritten when that
+// tile is copied.
 template <int kBytes, bool kIntoRows>
 void move_tiles(char* line, int64_t length, char* rows, const Piece* tiles, int64_t count,
                 bool reverse) {
@@ -52,7 +54,7 @@ void move_tiles(char* line, int64_t length, char* rows, const Piece* tiles, int6
   }
 }
 
-// Without segments, tiles are scanned where they lie, and a last short one is a block of its own.
+// Without segments, tiles are scanned without move_tiles, so a short last tile needs its own block.
 inline bool has_tail_block(const ScanPlan& plan, const Division& division) {
   return division.lanes_are_tiles() && !is_segmented(plan) &&
          plan.length % division.block_length > kTile && plan.length % kTile != 0;
@@ -63,7 +65,7 @@ inline int64_t blocks_per_strip(const ScanPlan& plan, const Division& division) 
          has_tail_block(plan, division);
 }
 
-// One thread's block, and the memory behind it.
+// One thread's current block, and the scratch memory that it uses.
 class Worker {
   using Role = ScanPlan::Role;
 
@@ -95,7 +97,7 @@ class Worker {
 
   void seek(int64_t block) { cursor_.seek(start_of(block)); }
 
-  // Goes to the start of the segment that a block starts in, and returns the block to go on with.
+  // Moves to the start of the segment that `block` starts in, and returns the block to enter next.
   int64_t seek_segment_of(int64_t block) {
     seek(block);
     if (block == 0) return 0;
@@ -103,7 +105,7 @@ class Worker {
     return (cursor_.place() + division_.grid - 1) / division_.block_length;
   }
 
-  // From where it last sought, blocks must come in order.
+  // Blocks must be entered in order, starting from the last seek.
   void enter_block(int64_t index) {
     cut(index);
     for (int role = 0; role < ScanPlan::kRoles; ++role) {
@@ -151,7 +153,7 @@ class Worker {
     }
   }
 
-  // Hands out the scratch memory, and returns how much that takes.
+  // Divides `memory` among the buffers, and returns the bytes used. Given null, it only measures.
   size_t lay_out(char* memory) {
     size_t used = 0;
     const auto take = [&](size_t bytes) {
@@ -192,7 +194,7 @@ class Worker {
                                       : block_.input[role - Role::kInput];
   }
 
-  // Before the cursor rounds it down to the grid.
+  // A block's first step, before the cursor rounds it down to Division::grid.
   int64_t start_of(int64_t block) const {
     const int64_t nominal = block * division_.block_length;
     if (nominal < plan_.length) return nominal;
@@ -202,7 +204,8 @@ class Worker {
   void cut(int64_t index) {
     const int64_t limit = start_of(index + 1);
     const int64_t begin = cursor_.place();
-    // Without segments, or with whole lines, most blocks are cut like the one before.
+    // Reuses the previous block's pieces where they would be the same, as they mostly are without
+    // segments or when a block holds whole lines.
     const Shape shape{limit - begin, begin == 0, limit == plan_.length, begin % kTile};
     if (shape == shape_ && !cuts_at_resets() &&
         (plan_.offsets == nullptr || plan_.length <= division_.block_length)) {

@@ -1,5 +1,6 @@
-// The inner loops. The lanes of a vector are adjacent states of one column, as they lie in memory,
-// so a state is never transposed. A block of states stays in registers for a chunk of steps.
+// The selective scan's inner loops; strip.h defines the terms. The lanes of a vector are adjacent
+// states of one column, as they lie in memory, so states are never transposed. A block is a few
+// columns by a few vectors of states, and stays in registers for a chunk of steps.
 //
 // A sum over a column's states is first taken lane by lane, vector after vector, and then across
 // the lanes. That order is the same for every column and step, which is why a result's bits do not
@@ -10,15 +11,15 @@
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 
-// For each step and each column of a tile, which is as many columns as a vector has lanes, a sum
-// over states that has not yet been taken across the lanes.
+// Sums over states that have not yet been added across the lanes: one vector for each step and each
+// column of a tile. A tile is as many columns as a vector has lanes.
 template <typename T>
 class LaneSums {
  public:
   using V = Vector<T>;
   static constexpr int kLanes = kLanesOf<V>;
 
-  // A block's view of them. The first block of a column reads zeros.
+  // One block's access to the sums. The first block of a column reads zeros.
   struct Cursor {
     const T* from;
     T* to;
@@ -40,7 +41,7 @@ class LaneSums {
     return is_first ? Cursor{kZeros, own, 0} : Cursor{own, own, kLanes * kLanes};
   }
 
-  // Padding holds 0 * input, which is NaN where the input is infinite.
+  // Zeroes the padding lanes. They hold 0 * input, which is NaN where the input is infinite.
   void drop_padding(int steps, int real_lanes) {
     for (T* sum = sums_; sum < sums_ + steps * kLanes * kLanes; sum += kLanes) {
       store(sum, load_lanes<V>(sum, real_lanes));
@@ -132,7 +133,8 @@ struct Block {
   }
 };
 
-// A block's view of its chunk. As a local copy it stays in registers, whatever the loops store.
+// The pointers and sizes that a block needs from its chunk. They are copied so that they stay in
+// registers: the compiler then knows that the loops' stores cannot change them.
 template <typename Shape, typename T>
 class BlockOperands {
  public:
@@ -154,8 +156,8 @@ class BlockOperands {
   }
 
   const int64_t steps, states;
-  const bool is_first;   // Of the blocks of its columns.
-  Block<Shape, T> rate;  // With a decay per state only, as is dt().
+  const bool is_first;   // Whether this is the first block visited for its columns.
+  Block<Shape, T> rate;  // This and dt() are valid only with a decay per state.
 
   static TORCH_EXT_INLINE V of_column(const T* array, int64_t step, int c) {
     return splat<V>(array[step * Chunk<T>::kPitch + c]);

@@ -12,7 +12,8 @@
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 
-// Uninitialised, and aligned for vectors. Those of a decode step are too small to need the heap.
+// An uninitialised array, aligned for vectors. A small one, as in a single decoding step, is stored
+// inline instead of on the heap.
 template <typename T>
 class Buffer {
  public:
@@ -39,7 +40,7 @@ class Chunk {
   using V = Vector<T>;
   static constexpr int kLanes = kLanesOf<V>;
   static constexpr DType kDType = sizeof(T) == 4 ? DType::Float32 : DType::Float64;
-  // From step to step in an array of columns. A power of two would crowd a few sets of the cache.
+  // The stride between steps in an array of columns. A power of two would cause cache conflicts.
   static constexpr int kPitch = kStripColumns + 16;
 
   static constexpr int padded(int count) { return divide_up(count, kLanes) * kLanes; }
@@ -79,7 +80,7 @@ class Chunk {
     }
   }
 
-  // Takes the steps from `first` on, but none from `end` on.
+  // Loads the steps from `first` up to `end`, or as many of them as a chunk holds.
   void read(int64_t first, int64_t end, bool with_C) {
     steps = std::min<int64_t>(end - first, most_steps);
     read_columns(x, plan.x, first, steps);

@@ -1,6 +1,7 @@
-// How a selective scan is cut up. Columns are independent, so a thread takes a strip of them
-// through all of time. Time is cut into runs, at whose start the state is set, and those into
-// chunks, whose operands fit the cache.
+// How a selective scan is divided. Columns (see math/selective_scan.h) are independent, so a thread
+// takes a strip of adjacent columns through all time steps. Time is cut into runs, each of which
+// starts from an initial state or from zero. Runs are cut into chunks, whose operands fit the
+// cache.
 #pragma once
 
 #include <algorithm>
@@ -13,7 +14,7 @@ using Operand = SelectiveScanPlan::Operand;
 
 constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-// Adjacent columns of one row and one group: some whole heads, or a part of one wide head.
+// Adjacent columns of one batch row and one group: some whole heads, or a part of one wide head.
 struct Strip {
   int64_t row, group, first_head, first_of_width;
   int heads, width;
@@ -26,7 +27,7 @@ struct Strip {
               step * operand.step + first_head * operand.head + first_of_width * operand.width);
   }
 
-  // Likewise, of B or C.
+  // The strip's first element of B or C, which are indexed by group instead of by head.
   void* start_of_group(const Operand& operand, int64_t step) const {
     return at(operand, step * operand.step + group * operand.head);
   }

@@ -1,4 +1,5 @@
-// The selective scan's sizes. None changes a bit of y or of the final state.
+// The selective scan's tuned sizes; strip.h defines the terms. None changes a bit of y or of the
+// final state.
 #pragma once
 
 #include "cpu/kernels/vector.h"
@@ -13,10 +14,10 @@ constexpr int kForwardSteps = 16, kBackwardSteps = 32;
 constexpr int kStripColumns = 256;
 constexpr int backward_strip_columns(int states) { return states <= 32 ? 128 : 64; }
 
-// Updates of one state that are worth a thread, where each state has its own decay or not.
+// The number of state updates that is worth a thread. An update costs more with a decay per state.
 constexpr int64_t thread_grain(bool decay_per_state) { return decay_per_state ? 1 << 15 : 1 << 16; }
 
-// Memory for the strips' sums of grad_B and grad_C, unless one strip to a thread takes more.
+// Memory for per-strip sums of grad_B and grad_C, beyond that of one strip per thread.
 constexpr int64_t kPartialSumBytes = 1 << 20;
 
 // The columns, and the vectors of states of each, that stay in registers through a chunk.

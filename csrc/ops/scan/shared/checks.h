@@ -1,4 +1,4 @@
-// A scan's arguments, checked. Sizes may be symbolic, so the fake kernels are this code too.
+// Checks a scan's arguments. Sizes may be symbolic, so the fake kernels use the same code.
 #pragma once
 
 #include <ATen/core/DimVector.h>
@@ -20,12 +20,13 @@ inline bool is_integral(at::ScalarType type) {
   return c10::isIntegralType(type, /*includeBool=*/true);
 }
 
-// Dtype rules that several ops share. The first is torch's for cumsum and cumprod. The second
-// promotes the tensors that are marked, and raises unless that gives floating point or complex.
+// Dtype rules that several ops share. accumulating_type is torch's rule for cumsum and cumprod.
+// promoted_type promotes the tensors marked in `promoted`, and raises unless that gives floating
+// point or complex.
 at::ScalarType accumulating_type(const ScanCall& call);
 at::ScalarType promoted_type(const ScanCall& call, const ScanMask& promoted);
 
-// The dtype of `final`, beside a result of this dtype.
+// The dtype of the final state, for a result of this dtype.
 at::ScalarType state_type(at::ScalarType result);
 
 // The scanned axis of a result with this many dimensions.

@@ -1,4 +1,5 @@
-// What the ops' derivatives are made of: further scans, so that derivatives of any order follow.
+// The building blocks of the scans' derivatives. These are scans too, so they can be differentiated
+// again, to any order.
 #pragma once
 
 #include "ops/scan/shared/checks.h"
@@ -13,11 +14,12 @@ extern const ScanOp &kCumsum, &kCumprod, &kRecurrence, &kRecordSum, &kSoftmaxSum
 ScanResult scan_like(const ScanCall& call, const ScanOp& op, ScanForm form, ScanTensors tensors,
                      std::optional<at::ScalarType> dtype = {}, bool returns_final = false);
 
-// The call's scan run the other way, which is how gradients travel. It has the same boundaries,
-// starts from the gradient of the call's final state, and ends at that of its initial state.
+// The call's scan run in the opposite direction, which is what a backward pass needs. It has the
+// same segment boundaries, starts from the gradient of the call's final state, and ends at the
+// gradient of its initial state.
 class Adjoint {
  public:
-  // `grad` is that of the call's values.
+  // `grad` is the gradient of the call's `values`.
   Adjoint(const ScanCall& call, const at::Tensor& grad);
 
   // The result has the dtype of the first operand.
@@ -30,8 +32,8 @@ class Adjoint {
  private:
   const ScanCall& call_;
   int64_t dims_;
-  at::Tensor reset_;            // The call's boundaries, as a scan the other way meets them.
-  at::Tensor resets_at_start_;  // Those of the call's resets that hide its initial state.
+  at::Tensor reset_;            // The call's resets, shifted by one for the opposite direction.
+  at::Tensor resets_at_start_;  // Resets at a segment's start, which discard the initial state.
 };
 
 // The form of _recurrence that, run the other way, is the transpose of this form.
@@ -41,14 +43,14 @@ inline ScanForm transpose_of(ScanForm form) {
                                         : ScanForm::Exclusive;
 }
 
-// Both derivatives of a scan whose state changes by gate * (the change of the state before) +
-// weight * (the change of x), where x is its only operand. The last two are tensors like x.
+// The reverse-mode and forward-mode derivatives of a scan with one operand x, whose state h obeys
+// dh[t] = gate[t] * dh[t - 1] + weight[t] * dx[t]. `gate` and `weight` are tensors like x.
 ScanTensors chain_backward(const ScanCall& call, const ScanResult& grad, const ScanMask& wanted,
                            const at::Tensor& gate, const at::Tensor& weight);
 ScanResult chain_tangent(const ScanCall& call, const ScanTensors& tangents, const at::Tensor& gate,
                          const at::Tensor& weight);
 
-// The dtype in which a derivative keeps what a narrower one might lose.
+// The dtype for a derivative's intermediate values, which might lose range or precision in x's own.
 inline at::ScalarType wide_type(const at::Tensor& x) {
   // Some other devices have no doubles.
   return x.is_cpu() || x.is_cuda() ? state_type(x.scalar_type()) : x.scalar_type();

@@ -60,15 +60,15 @@ struct ScanSignature {
         autocast(autocast),
         from_number(from_number) {}
 
-  // Exported programs hold this, so it may only gain arguments, at its end and with defaults. Each
-  // argument is an operand, `initial`, `exclusive`, or named after a field of ScanCall. An op that
-  // takes `dtype` also gets an overload with `out`.
+  // Exported programs depend on the schema, so it may only gain arguments, at its end and with
+  // defaults. Each argument is an operand, `initial`, `exclusive`, or named after a field of
+  // ScanCall. An op that takes `dtype` also gets an overload with `out`.
   std::string schema;
   std::string name;
   bool returns_positions;             // Whether the schema's second result is `indices`.
   std::vector<std::string> operands;  // Their names, in the order of ScanTensors.
   ScanKind kind;
-  // The final state of a scan of nothing. An op that has one gets an overload with `return_final`.
+  // The final state of an empty scan. An op that has one gets an overload with `return_final`.
   std::optional<double> empty_state;
   Autocast autocast;
   FromNumber from_number;  // If not null, each overload gets a twin that takes a number.
@@ -80,7 +80,8 @@ struct ScanSaves {
   bool values = false;
 };
 
-// An op is a subclass of this, and one `const RegisteredScan<Subclass>`. Every part is required.
+// To define a scan op, subclass this and define one `const RegisteredScan<Subclass>`. Every virtual
+// function is required.
 class ScanOp {
  public:
   explicit ScanOp(ScanSignature signature) : signature(std::move(signature)) {}

@@ -11,6 +11,8 @@
 //   as_tile(state, check), as_total(state, check), tile_state(tile), total_state(total)
 //                                conversions from and to the operator's State
 //   Check                        is shown the values as they pass, and tells if all were in range
+//   kTakesAnyFloat               whether every float32 input is in range, and so needs no check
+//   kIsGeneral                   whether this is the operator itself (see GeneralPath)
 //
 // Where a check fails, the engine takes the same steps again with the operator itself.
 #pragma once
@@ -21,25 +23,26 @@
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 
-// The engine settles a tile after each square of steps. The ranges allow for this many.
+// The engine takes up to kSide steps at once, a "square" (see loops/access.h), and only then calls
+// Check::settle_tile. The fast paths' ranges allow for four such steps.
 static_assert(kSide <= 4);
 
-// The least and greatest size among some doubles, other than zeros. It compares the upper halves of
-// their bits as integers, which is cheaper and exact for bounds that are powers of two.
+// Tracks the least and greatest magnitude of some doubles, ignoring zeros. It compares the upper
+// halves of their bits as integers, which is cheaper, and exact for bounds that are powers of two.
 class Sizes {
  public:
   // Infinity and NaN are greater than any bound.
   TORCH_EXT_INLINE void add(Doubles x) { add_bits(bits_of(x) << 1, 0); }
-  // They are ignored.
+  // Ignores infinity and NaN.
   TORCH_EXT_INLINE void add_finite(Doubles x) { add_bits(bits_of(x) << 1, kOneBinade); }
   TORCH_EXT_INLINE void add_finite(Complex<Doubles> z) { add_finite(z.re), add_finite(z.im); }
-  // A number from -1 down is greater than any bound below 2^512, and zero is ignored.
+  // Counts x <= -1 as greater than any bound below 2^512, and ignores zero.
   TORCH_EXT_INLINE void add_if_negative(Doubles x) {
     greatest_ = larger(bit_cast<Words32>(x), greatest_);
   }
 
-  // Whether all are above `least`, if that is not zero, and below `most` or, with add_finite, half
-  // of that.
+  // Whether all magnitudes are above `least` and below `most`. A `least` of zero is no bound.
+  // Numbers given to add_finite must be below most / 2.
   TORCH_EXT_INLINE bool within(double least, double most) const {
     const auto low = bit_cast<Words32>(splat<Bits>(bit_cast<uint64_t>(least) << 1));
     const auto high = bit_cast<Words32>(splat<Bits>((bit_cast<uint64_t>(most) << 1) - 1));
@@ -58,7 +61,8 @@ class Sizes {
   using Words32 = Vector<uint32_t>;
   static constexpr uint64_t kOneBinade = uint64_t{1} << 53;
 
-  // Zero wraps around to the top, and with a step up, infinity and NaN to the bottom.
+  // Subtracting one wraps zero to the top, so it is never the least. Adding a step of kOneBinade
+  // wraps infinity and NaN to the bottom, so they are never the greatest.
   TORCH_EXT_INLINE void add_bits(Bits unsigned_bits, uint64_t step) {
     least_ = smaller(bit_cast<Words32>(unsigned_bits - 1), least_);
     greatest_ = larger(bit_cast<Words32>(unsigned_bits + step), greatest_);
@@ -67,24 +71,25 @@ class Sizes {
   Words32 least_ = ~Words32{}, greatest_{};
 };
 
-// A check that finds no fault. Those of the fast paths override what they need to.
+// A Check that always passes. The fast paths' checks derive from it and override what they need.
 struct Unchecked {
   Mask holds = Doubles{} == Doubles{};
 
-  // Not called where all are floats and the path has kTakesAnyFloat.
+  // Sees the inputs of a step. Skipped if they are float32 and the path has kTakesAnyFloat.
   template <typename Value>
   TORCH_EXT_INLINE void see_inputs(const Value*) {}
-  // The results of a step. Its inputs are null if they were seen before.
+  // Sees the results of a step. `inputs` is null if they were seen before.
   template <typename Value, typename Total, typename Tile>
   TORCH_EXT_INLINE void see_step(const Value* /*inputs*/, Total, Tile) {}
-  // After a square of steps. These two may also bring the fields back in range.
+  // These see a tile or a total after a square of steps, and may bring its fields back in range.
   template <typename Tile>
   TORCH_EXT_INLINE void settle_tile(Tile&) {}
   template <typename Total>
   TORCH_EXT_INLINE void settle_total(Total&) {}
 
-  // A quick test that spares a square the last three calls. Only with kResets can the prefix have
-  // changed, or a tile have been dropped, within the square.
+  // A quick test of a whole square. If it passes, see_step, settle_tile and settle_total are
+  // skipped. Only with kResets can the prefix have changed, or a tile have been dropped, within the
+  // square.
   template <bool kResets, typename Inputs, typename Carry>
   static TORCH_EXT_INLINE bool is_ordinary(const Inputs&, Carry /*before*/, Carry /*after*/) {
     return false;

@@ -1,15 +1,15 @@
 // The fast paths of the products and recurrences. See contract.h.
 //
-// Arithmetic on plain doubles gives the bits of that on Scaled ones as long as every value is a
-// normal double. The ranges here make sure of that for four steps, by any floats.
+// Arithmetic on plain doubles gives the same bits as on Scaled ones, as long as every value is a
+// normal double. The ranges here ensure that for four steps with any float32 inputs.
 #pragma once
 
 #include "cpu/kernels/scan/fast_paths/contract.h"
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 
-// The sizes of floats. Complex parts can cancel down to the last bit of a factor, so in a double
-// that bit must be no smaller than a float's.
+// Bounds on an input's magnitude, from the range of float32. The parts of a complex product can
+// cancel down to a factor's last bit, so in a double that bit must be worth at least 2^-149.
 template <typename Value>
 constexpr double kLeastInput = kIsReal<Value> ? 0x1p-150 : 0x1p-97;
 constexpr double kGreatest = 0x1p128;
@@ -26,7 +26,8 @@ TORCH_EXT_INLINE Complex<Doubles> shifted(Complex<Doubles> z, Doubles k) {
   return {shifted(z.re, k), shifted(z.im, k)};
 }
 
-// A normalized number as a plain double, or else as one that fails every range check here.
+// Converts a normalized number to a plain double. If its exponent is too far from zero, the result
+// is wrong but fails every range check here.
 TORCH_EXT_INLINE Doubles plain(Scaled<Doubles> x) {
   return x.mantissa * power_of_two(clamp(x.exponent, -500, 500));
 }
@@ -34,6 +35,7 @@ TORCH_EXT_INLINE Complex<Doubles> plain(Complex<Scaled<Doubles>> z) {
   return {plain(z.re), plain(z.im)};
 }
 
+// Checks that the first kChecked inputs are within those bounds, or are zero or not finite.
 template <typename Value, int kChecked>
 struct InputsLikeFloats : Unchecked {
   Sizes inputs;
@@ -134,9 +136,10 @@ struct FastPath<Product<Complex<V>>> {
 
 // A total is the state h itself, as a plain number.
 //
-// Small real gates soon multiply to less than any double. A tile's gate is therefore raised to
-// kLeastGate when it falls below that, and the tile keeps the exponent that it lacks. If even the
-// raised gate adds nothing to a total, then neither does the true one, and that is checked.
+// A product of small real gates soon underflows. When a tile's gate falls below kLeastGate, its
+// mantissa is therefore raised to about that size, and its exponent keeps the difference. Totals
+// use the mantissa alone. Check verifies that a raised gate adds nothing to the total, in which
+// case the true gate would not either.
 template <typename Value>
 struct FastPath<Recurrence<Value>> {
   using Op = Recurrence<Value>;

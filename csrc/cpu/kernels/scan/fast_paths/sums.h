@@ -50,8 +50,9 @@ struct FastPath<DoubleSum<Value>> {
   }
 };
 
-// For exact_walk.h: a cheaper operator with the same State, and a test of whether it gave the same
-// results, from the states before and after up to 2^20 inputs and the OR of their bits.
+// For loops/exact_walk.h. `Cheaper` is a faster operator with the same State, and held() tells
+// whether it gave the same results as Op. held() is given the states before and after at most 2^20
+// inputs, and the OR of those inputs' bits.
 template <typename Op>
 struct ExactShortcut {
   using Cheaper = Op;
@@ -69,7 +70,7 @@ struct ExactShortcut<CheckedSum<Value>> {
   }
 };
 
-// Passes real parts that lie on level zero of Exponentials, and NaN.
+// Passes NaN and magnitudes below 128, for which Exponentials::level (math/scan/log_sum.h) is 0.
 struct OnLevelZero : Unchecked {
   Doubles greatest{};
 
@@ -77,7 +78,7 @@ struct OnLevelZero : Unchecked {
   TORCH_EXT_INLINE bool passed() const { return all_lanes(holds & (greatest < 128.0)); }
 };
 
-// All terms lie on level zero. A real -inf, the usual padding, is a term of zero there.
+// Assumes that every term's level is zero. A real -inf, the usual padding, is a term of zero there.
 template <typename Value>
 struct FastPath<LogSum<Value>> {
   using Op = LogSum<Value>;
@@ -121,7 +122,7 @@ struct FastPath<LogSum<Value>> {
   static TORCH_EXT_INLINE State tile_state(Tile tile) { return total_state(tile); }
 };
 
-// The level is zero, or -inf before the first term.
+// Assumes that the state's level is zero, or -inf before the first term.
 template <typename Value>
 struct FastPath<SoftmaxSum<Value>> : GeneralPath<SoftmaxSum<Value>> {
   using Op = SoftmaxSum<Value>;

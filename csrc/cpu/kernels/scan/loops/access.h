@@ -33,7 +33,8 @@ TORCH_EXT_INLINE void repeat_downwards(Body body) {
   repeat<kCount>([&](int i) TORCH_EXT_INLINE_LAMBDA { body(kCount - 1 - i); });
 }
 
-// Consecutive steps of a vector of lanes: one, or a square (see Access::kSquare).
+// Consecutive steps of a vector of lanes: either one step, or a "square", which is as many steps as
+// one transpose in registers yields (Access::kSquare).
 template <typename Value, int kSteps>
 struct Steps {
   Value step[kSteps];
@@ -47,8 +48,8 @@ struct Exchange {
   }
 };
 
-// Transposes squares of this many 64-bit words. A wider register holds two, side by side, which
-// takes fewer shuffles than a larger square would and wastes less on short lines.
+// The side, in 64-bit words, of the squares that are transposed. A wider register holds two side by
+// side, which takes fewer shuffles than a larger square would and wastes less on short lines.
 constexpr int kSide = std::min(kLanes, 4);
 
 template <int kSpan = 1, typename V>
@@ -74,7 +75,8 @@ TORCH_EXT_INLINE Steps<Value, kSteps> reversed(Steps<Value, kSteps> steps) {
   return result;
 }
 
-// What is known of all the streams of a block. Each unknown costs a branch in the inner loop.
+// A Format says what is known at compile time about Stream::across and Stream::narrow, for all the
+// streams of a block. Each one that Varies costs a branch in the inner loop.
 enum class Known { No, Yes, Varies };
 template <Known kAcross, Known kNarrow>
 struct Format {
@@ -102,7 +104,8 @@ class Access {
   static constexpr int kSquare = kSide / kParts;  // In steps.
   static constexpr bool kFloating = std::is_same_v<V, Doubles>;
 
-  // Splitting complex numbers is cheapest if two halves of the lines take alternate lanes.
+  // The lane that holds a line. For complex numbers the first half of the lines take the even lanes
+  // and the second half the odd ones, which makes separating the real and imaginary parts cheapest.
   static constexpr int lane_of_line(int line) {
     return kParts * line % kLanes + kParts * line / kLanes;
   }
@@ -128,8 +131,8 @@ class Access {
   }
   TORCH_EXT_INLINE void to_next_vector(char*& at) const { at += kLanes * stream_.lane_bytes; }
 
-  // These two move `at` past the steps. Only in a format whose lanes are not contiguous may `count`
-  // be less than kSteps: the other steps then read as zero, and are not written.
+  // read and write advance `at` past the steps. `count` may be less than kSteps only in a format
+  // whose lanes are not contiguous: the other steps then read as zero, and are not written.
   template <int kSteps>
   TORCH_EXT_INLINE Steps<Value, kSteps> read(char*& at, int count = kSteps) const {
     const char* from = std::exchange(at, at + kSteps * stream_.step_bytes);
@@ -153,7 +156,8 @@ class Access {
   static constexpr bool kMayBeNarrow = kFloating || Format::narrow == Known::Yes;
   using Narrow = Vector<std::conditional_t<kFloating, float, int32_t>, kLanes>;
 
-  // A register of scattered elements, by the loads or stores that it takes. Two floats go as one.
+  // A register as a vector of the units in which it is gathered or scattered. The two floats of a
+  // complex64 move as one double.
   template <typename Stored>
   using Moves = std::conditional_t<kParts == 2, Vector<double, sizeof(Stored) / 8>, Stored>;
 
@@ -227,7 +231,8 @@ class Access {
     }
   }
 
-  // Goes downwards, so that the last lane in use overwrites those that share its place.
+  // Unused lanes have the address of the last lane in use. Lanes are written from the highest to
+  // the lowest, so that this lane's value is the one that stays.
   template <typename Stored, int kSteps>
   TORCH_EXT_INLINE void write_as(char* at, Steps<Value, kSteps> values, int count) const {
     const auto write_rows = [](Steps<Value, kSteps> rows, auto put) TORCH_EXT_INLINE_LAMBDA {

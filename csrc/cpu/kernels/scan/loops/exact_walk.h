@@ -24,7 +24,8 @@ class ExactWalk {
   }
 
  private:
-  // Over a segment's first vectors, whether the prefix absorbs one is too hard to predict.
+  // Tuning::absorbs is not tried on this many vectors at the start of a segment, where its branch
+  // would often be mispredicted.
   static constexpr int64_t kUnsettled = 16 / kLanes;
 
   // Sklansky's network: the upper half of each group takes the last of its lower half.
@@ -56,7 +57,7 @@ class ExactWalk {
               with, block, line, piece.begin, full, piece.starts_segment ? kUnsettled : 0, kLanes,
               reverse, exclusive, state);
         };
-        // The usual case gets a loop without branches, and any shortcut.
+        // A forward, inclusive scan gets a loop without branches, and tries any ExactShortcut.
         using Cheaper = typename ExactShortcut<Op>::Cheaper;
         bool is_done = !block.reverse && !exclusive && !block.in_place;
         if constexpr (std::is_same_v<Cheaper, Op>) {
@@ -70,7 +71,7 @@ class ExactWalk {
         }
         if (!is_done) take_full(op, prefix, block.reverse, exclusive);
         kept = prefix;
-        // Only a segment's end is uneven, so no total is needed of this.
+        // Only the end of a segment leaves a partial vector, so the state after it is not kept.
         if (const int rest = piece.count % kLanes; kWrites && rest != 0) {
           take<Format<Known::No, kNarrowInput>, Format<Known::No, kNarrowOutput>>(
               op, block, line, piece.begin + full * kLanes, 1, 1, rest, false, exclusive, prefix);
@@ -79,8 +80,8 @@ class ExactWalk {
     }
   }
 
-  // Moves `prefix`, which is the same in every lane, past some vectors of steps. Returns the OR of
-  // their bits.
+  // Scans `vectors` vectors of steps, and advances `prefix`, which is the same in every lane, past
+  // them. Returns the OR of the inputs' bits.
   template <typename In, typename Out, typename AnyOp>
   static TORCH_EXT_INLINE Value take(const AnyOp& op, const Block& block, int64_t line,
                                      int64_t step, int64_t vectors, int64_t unsettled, int lanes,
@@ -122,7 +123,8 @@ class ExactWalk {
       } else {
         const State own = scan_lanes(op, state);
         state = op.combine(prefix, own);
-        // A second combination waits less for the vector before, and pays if it is cheap.
+        // A second combine shortens the dependency chain from one vector to the next. That pays for
+        // the cheap operators that commute.
         const State total =
             Tuning<Op>::kCommutes ? op.combine(prefix, last_of(own)) : last_of(state);
         if (exclusive) state = shuffled<ShiftedUp>(prefix, state);

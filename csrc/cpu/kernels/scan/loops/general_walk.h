@@ -1,5 +1,5 @@
-// The steps that a fast path cannot take, and what happens once per segment. All of this is rare,
-// so one copy serves every format and pass.
+// Scans with the operator itself where a fast path's check fails, and handles each segment's
+// initial and final value. All of this is rare, so one copy serves every memory format and pass.
 #pragma once
 
 #include "cpu/kernels/scan/loops/progress.h"
@@ -15,7 +15,7 @@ struct Stretch {
   int count;
   int phase;  // As in Piece.
   bool writes;
-  Positions resets;  // From `step` on.
+  Positions resets;  // Bit i is the reset mask at `step` + i.
 };
 
 template <typename Op>
@@ -25,8 +25,9 @@ struct GeneralWalk {
   using General = Carry<Op, Path>;
   using Row = Access<Value, Format<Known::Yes, Known::Varies>>;
 
-  // Goes on from the vector's progress, as far as the end of the tile if all lanes share one, and
-  // leaves the rest of the stretch to the fast path.
+  // Scans the first steps of `rest` from the vector's saved Progress, and removes them from `rest`.
+  // It stops at the end of the tile, so that the fast path can try again. If each lane has its own
+  // resets, and so its own tiles, it scans all of `rest`.
   __attribute__((noinline)) static void take_over(const Op& op, const Block& block, Stretch& rest) {
     const Progress<Op> progress(block);
     General carry = progress.get(rest.vector);
@@ -46,7 +47,7 @@ struct GeneralWalk {
     rest.phase += taken.count;
   }
 
-  // Unless there are ages, the stretch lies in one tile.
+  // Scans the stretch, which must lie in one tile if `age` (see Carry::start_step) is null.
   __attribute__((noinline)) static void take(const Op& op, const Block& block,
                                              const Stretch& stretch, General& kept,
                                              Positions* age) {
@@ -92,7 +93,7 @@ struct GeneralWalk {
     return op.start(row.template read<1>(at).step[0]);
   }
 
-  // For a segment that ends with this piece.
+  // Writes the final value of a segment that ends with this piece.
   __attribute__((noinline)) static void write_final(const Op& op, const Block& block, int64_t piece,
                                                     int64_t lane, int lanes,
                                                     const typename Op::State& state) {

@@ -1,5 +1,6 @@
-// The loops around a walk. Branches on the memory format show in the time of the cheaper operators,
-// so those get a loop for each usual format, and the rest share a general one.
+// The loops over a block's layers, vectors and pieces, which call Walk (walk.h). Branches on the
+// memory format slow the cheaper operators down, so those get a loop for each usual format. Every
+// other case takes a general loop.
 #pragma once
 
 #include "cpu/kernels/scan/loops/walk.h"
@@ -38,7 +39,7 @@ class Loops {
   static constexpr bool kOfTiles = is_of_tiles(kPass), kResets = kPass == Pass::LinesWithResets;
   static constexpr bool kIsCheap =
       Tuning<Op>::kCost * Access<Value>::kParts <= 4 && (kIsReal<Value> || !kResets);
-  // Whether it is usual for all the values to be floats in memory, and for some not to be.
+  // Whether to compile special loops for operands that are all float32, and for wider ones.
   static constexpr bool kIsOftenNarrow = Access<Value>::kFloating && Tuning<Op>::kTakesFloats;
   static constexpr bool kIsOftenWide = !kIsOftenNarrow || (Tuning<Op>::kTakesDoubles && !kResets);
 
@@ -95,7 +96,8 @@ class Loops {
                                        block, lanes, writes);
     const Piece* pieces = block.pieces;
     const int64_t piece_count = kOfTiles ? 1 : block.piece_count;
-    // Processors prefetch only so many lines at once.
+    // A processor prefetches only a few streams at once. So where each lane reads its own stream,
+    // one vector goes through all the pieces before the next starts.
     const int64_t group = Format::across == Known::No && piece_count > 2 ? 1 : count;
     for (int64_t layer = 0; layer < block.layers; ++layer) {
       for (int64_t v = first; v < first + count; v += group) {

@@ -16,7 +16,7 @@ class PackedWalk {
   static_assert(Op::kInputs == 1 && !Op::kWritesPositions);
 
  public:
-  // Returns how many of the block's first lines it has done, which may be none.
+  // Scans the block's first lines, and returns how many, which may be none.
   static int64_t run(const Op& op, const Block& block) {
     const Piece piece = *block.pieces;
     const auto is_packed = [&](const Stream& stream) {

@@ -7,7 +7,7 @@
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 
-// A scan's state in the order of block.h, in the types of a fast path or of the general one.
+// The two parts of a scan's running state (see block.h), in the types of a FastPath or GeneralPath.
 template <typename Op, typename Path>
 struct Carry {
   using Tile = typename Path::Tile;
@@ -36,9 +36,9 @@ struct Carry {
     check.see_step(static_cast<const typename Op::Value*>(nullptr), total(), tile);
   }
 
-  // With a reset mask, each lane's tiles start at steps of its own: where `age`, which counts steps
-  // from the last reset, is a multiple of kTile. It is negative in a segment's first tile, which
-  // needs no start. `last` is total().
+  // With a reset mask, each lane starts its tiles at different steps: where `age`, which counts
+  // steps from the lane's last reset, is a multiple of kTile. `age` is negative in the first tile
+  // of a segment, which is already set up. `last` must equal total().
   static constexpr int kFirstAge = -kTile - 1;
   TORCH_EXT_INLINE void start_step(Mask resets, Positions& age, Total last) {
     age = select(resets, Positions{}, age + 1);
@@ -53,7 +53,8 @@ struct Carry {
   }
 };
 
-// The carries of a block's vectors. Each is in the form of the fast path if it fits that.
+// The Carry of each vector of a block. It is stored in the fast path's form if its values are in
+// that path's range, and otherwise in the general form.
 template <typename Op>
 class Progress {
  public:
@@ -84,7 +85,7 @@ class Progress {
             Op::normalize(Path::tile_state(fast[v].tile))};
   }
 
-  // Returns whether it fits the fast path.
+  // Stores the carry, and returns whether it is in the fast path's range.
   __attribute__((noinline)) bool set(int64_t v, const General& carry) const {
     typename Path::Check check;
     fast[v] = {Path::as_total(carry.prefix, check), Path::as_tile(carry.tile, check)};

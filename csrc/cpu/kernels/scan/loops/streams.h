@@ -6,7 +6,8 @@
 
 namespace torch_ext::cpu::TORCH_EXT_ISA {
 
-// The last of several inputs is a weight or an index, which is often wider than the others.
+// How many leading inputs a Format's `narrow` applies to. The last of several inputs is left out:
+// it is a weight or an index, which is often wider than the others.
 template <typename Op>
 constexpr int kUniformInputs = std::max(Op::kInputs - 1, 1);
 
@@ -55,7 +56,7 @@ struct Streams {
     });
   }
 
-  // Copies, which no store can alias.
+  // Held by value, so that the compiler knows that writing an output cannot change them.
   const Op op;
   Access<Value, Format> input[Op::kInputs], output;
   Access<Positions, Wide<Format>> positions;

@@ -1,5 +1,6 @@
 // Between the two passes over a line's tiles: folds their totals in order, to give each its prefix.
-// Every lane does the same work, so that the bits are those that whole lines get.
+// The fold repeats one value in every lane and uses the same vector code as when lanes are lines,
+// so it gives the same bits.
 #pragma once
 
 #include "cpu/kernels/scan/loops/general_walk.h"
@@ -34,7 +35,7 @@ class TileFold {
   }
 
  private:
-  // Fills in the prefixes of `lanes`, from its tiles.
+  // Stores `prefix` as the prefix of tile `line` of vector v, and then advances it past that tile.
   template <typename AnyPath>
   TORCH_EXT_INLINE void fold(typename AnyPath::Total& prefix, Carry<Op, AnyPath>& lanes, int64_t v,
                              typename AnyPath::Check& check, int line) const {
@@ -89,7 +90,8 @@ class TileFold {
     return Op::identity();
   }
 
-  // A short tile's lane went on past its end, so the state that counts is an earlier one.
+  // The lane of a short tile is scanned past the tile's end, so its final value comes from the
+  // state at an earlier step.
   __attribute__((noinline)) void write_finals(int64_t v) const {
     const int lanes = static_cast<int>(std::min<int64_t>(kLanes, block_.width - v * kLanes));
     for (int line = 0; line < lanes; ++line) {

@@ -30,7 +30,8 @@ class Walk {
   static constexpr bool kShort = kPass == Pass::ShortLines;
   // Where grouping makes no difference, a whole segment is one tile and there is no prefix.
   static constexpr bool kOneTile = Op::kIsExact && !kOfTiles;
-  // Whether a segment's last steps are a square that is partly masked, and not single steps.
+  // Whether a segment's last steps are taken as one partly masked square (see access.h), instead of
+  // one by one.
   static constexpr bool kOnlySquares = Format::across == Known::No && Tuning<Op>::kUnrolls;
 
  public:
@@ -47,13 +48,13 @@ class Walk {
         true_resets_(splat<Positions>(block.rows.resets_were_offsets ? 0 : -1)),
         direction_(splat<Positions>(block.reverse ? -1 : 1)) {}
 
-  // For the vectors from v to `end`, the first of which starts at `lane`. The piece lies `shift`
-  // steps on, in a later layer. `resets` is the piece's row of Block::resets.
+  // Scans the piece for the vectors from v to `end`, the first of which starts at `lane`. `shift`
+  // is the offset, in steps, of the current layer. `resets` is the piece's row of Block::resets.
   TORCH_EXT_INLINE void run(const Op& op, const Piece piece, int64_t shift, const uint32_t* resets,
                             int64_t lane, int64_t v, int64_t end) const {
     Stretch rest{v, lane, lanes_, shift + piece.begin, piece.count, piece.phase, writes_, {}};
     for (bool is_whole = true; rest.vector < end;) {
-      // Calls stay out of this loop, whose registers they would spill.
+      // sweep makes no function calls, since those would spill the registers of its loop.
       const bool stopped = sweep(piece, resets, is_whole, is_whole ? end : rest.vector + 1, rest);
       if constexpr (kCanStop) {
         if (__builtin_expect(stopped, false)) {
@@ -76,8 +77,9 @@ class Walk {
   static constexpr bool kCanStop =
       !Path::kIsGeneral || (Op::kTakesInitial && kOnlySquares && !kOfTiles && !kShort);
 
-  // Takes the stretch, which is the whole piece or its end, for each vector from its own to `end`.
-  // If the fast path stops short, the stretch becomes what that vector has left.
+  // Scans the stretch, which is the whole piece or the rest of it, for each vector from
+  // stretch.vector to `end`. If the fast path stops early, returns true and sets the stretch to the
+  // steps that this vector has left.
   TORCH_EXT_INLINE bool sweep(const Piece piece, const uint32_t* resets, bool is_whole, int64_t end,
                               Stretch& stretch) const {
     const bool is_fresh = kShort || kPass == Pass::Record ||
@@ -117,7 +119,7 @@ class Walk {
     return false;
   }
 
-  // One vector's next step.
+  // The position of one vector of lanes within its piece.
   struct Cursor {
     Place place;
     int left, phase;
@@ -129,7 +131,7 @@ class Walk {
   // Stops early where the fast path fails.
   TORCH_EXT_INLINE void take_all(Cursor& at, Fast& carry) const {
     if constexpr (kOnlySquares) {
-      // A masked square leaves a state that is past the end.
+      // A masked square leaves the state past the last step, so it cannot give a final value.
       const int fewest = has_finals_ ? kSquare : 1;
       while (at.left >= fewest && take<kSquare>(at, carry, std::min(at.left, kSquare))) continue;
     } else {
@@ -185,7 +187,7 @@ class Walk {
       totals[i + 1] = total_of(carry);
     });
 
-    // Replayed steps of one square were normalized alike, so the last stands for all.
+    // In Replay the steps of a square share one normalization, so testing the last is enough.
     const Fast& first = kPass == Pass::Replay ? carry : before;
     if (__builtin_expect(!Check::template is_ordinary<kResets>(inputs, first, carry), false)) {
       Check check;
@@ -228,7 +230,7 @@ class Walk {
     if constexpr (Op::kWritesPositions) streams_.positions.write(place.positions, positions, count);
   }
 
-  // Copies, which no store can alias.
+  // Held by value, so that the compiler knows that writing an output cannot change them.
   const Streams<Op, Format> streams_;
   const Progress<Op> progress_;
   const Block& block_;

@@ -12,7 +12,7 @@ struct Words {
   Doubles field[kFields];
 };
 
-// The state whose every field is function(that of a, that of b).
+// Applies `function` to each pair of matching fields of a and b.
 template <typename State, typename Function>
 TORCH_EXT_INLINE State by_field(State a, State b, Function function) {
   auto x = bit_cast<Words<State>>(a), y = bit_cast<Words<State>>(b);
@@ -33,7 +33,7 @@ TORCH_EXT_INLINE State shuffled(State a, State b) {
       a, b, [](Doubles x, Doubles y) TORCH_EXT_INLINE_LAMBDA { return shuffle<Pattern>(x, y); });
 }
 
-// One lane of a state in memory, in every lane.
+// Broadcasts one lane of a state in memory to every lane.
 template <typename State>
 TORCH_EXT_INLINE State get_lane(const State& state, int lane) {
   Words<State> words;
