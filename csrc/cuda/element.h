@@ -21,7 +21,7 @@ TORCH_EXT_DEVICE T& element_at(const void* address) {
   return *static_cast<T*>(const_cast<void*>(address));
 }
 
-// The widest dtype of Value's sort.
+// The widest dtype of Value's sort. There are three sorts: integer, real and complex.
 template <typename Value>
 constexpr DType kAccumulator = std::is_integral_v<Value>         ? DType::Int64
                                : std::is_floating_point_v<Value> ? DType::Float64
@@ -49,8 +49,8 @@ struct BFloat16 {
 template <typename Stored>
 constexpr bool kIsHalf = std::is_same_v<Stored, Float16> || std::is_same_v<Stored, BFloat16>;
 
-// Calls visit(Tag<Stored>{}) with the type in memory of a dtype of Value's own sort: integer, real
-// or complex. For a Value of float, that dtype is not float64.
+// Calls visit(Tag<Stored>{}), where Stored is the type in which `dtype` lies in memory. The dtype
+// must be of Value's sort and, if Value is float, not float64.
 template <typename Value, typename Visit>
 TORCH_EXT_DEVICE decltype(auto) with_stored_type(DType dtype, Visit&& visit) {
   if constexpr (std::is_integral_v<Value>) {
@@ -91,7 +91,7 @@ TORCH_EXT_DEVICE Stored to_stored(Value value) {
   }
 }
 
-// For any dtype of Value's own sort.
+// Reads an element of any dtype of Value's sort.
 template <typename Value>
 TORCH_EXT_DEVICE Value read_element(const void* address, DType dtype) {
   if constexpr (std::is_same_v<Value, float>) {
@@ -123,8 +123,8 @@ TORCH_EXT_HOST_DEVICE constexpr bool is_widening(DType from, DType to) {
   return from == to || (is_same_sort(from, to) && (is_integer(to) || size_of(from) < size_of(to)));
 }
 
-// For any dtype: casts it to `through`, which is of Value's sort, and reads that. This is rare and
-// long, so each kernel holds one copy of it.
+// Reads an element of any dtype as if it were first cast to `through`, which is of Value's sort.
+// This is rarely needed and takes much code, so it is not inlined.
 template <typename Value>
 TORCH_EXT_DEVICE_CALL Value read_cast_element(const void* address, DType dtype, DType through) {
   const bool is_single = through != DType::Float64 && through != DType::Complex128;

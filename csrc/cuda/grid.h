@@ -1,4 +1,4 @@
-// Launches any number of blocks.
+// Launches a kernel on any number of blocks, in several launches if one cannot hold them all.
 #pragma once
 
 #include <algorithm>
@@ -7,7 +7,7 @@
 
 namespace torch_ext::gpu {
 
-// The kernel's block is number arguments.first_block + block_index().
+// The kernel must take its block's number to be arguments.first_block + block_index().
 template <typename Arguments>
 void launch_blocks(void (*kernel)(Arguments), int64_t blocks, int threads, int shared_bytes,
                    Queue& queue, Arguments& arguments) {

@@ -1,4 +1,4 @@
-// The GPU's kernel for each plan.
+// The function that launches the GPU kernels for each kind of plan (csrc/plan).
 #pragma once
 
 #include "cuda/queue.h"

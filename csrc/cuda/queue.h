@@ -1,4 +1,5 @@
-// Where a kernel is launched: all that it needs of torch, without torch's headers.
+// A Queue is all that a launch needs from torch, without torch's headers: a stream, scratch memory
+// and a description of the GPU.
 #pragma once
 
 #include <cstddef>
@@ -17,7 +18,7 @@ struct Grid {
 struct Hardware {
   Tuning tuning;
   int multiprocessors;
-  int max_blocks = 1 << 23;  // AMD's GPUs count a launch's threads in 32 bits.
+  int max_blocks = 1 << 23;  // Per launch. AMD's GPUs count a launch's threads in 32 bits.
 };
 
 class Queue {
@@ -25,7 +26,8 @@ class Queue {
   virtual const Hardware& hardware() const = 0;
   virtual void* stream() const = 0;
 
-  // Memory for the kernels launched next, aligned to 16 bytes. At most one call of either.
+  // Memory for the kernels launched next, aligned to 16 bytes. A queue holds one allocation, so
+  // call allocate() or scratch() at most once.
   virtual void* allocate(size_t bytes) = 0;
   // The same, zeroed.
   void* scratch(size_t bytes);

@@ -23,7 +23,8 @@
 #endif
 #define TORCH_EXT_KERNEL_ASSERT(condition, message) assert((condition) && message)
 
-// Registers are rationed so that `blocks` fit a multiprocessor, if it holds that many threads.
+// Declares a kernel of up to `threads` per block. From Ampere on, its registers are limited so that
+// `blocks` blocks fit a multiprocessor.
 #if __CUDA_ARCH__ >= 800
 #define TORCH_EXT_KERNEL(threads, blocks) __global__ __launch_bounds__(threads, blocks)
 #else
@@ -42,7 +43,8 @@ namespace torch_ext::gpu {
 // Whether a block may wait for one with a lower index. NVIDIA's own scan, in CUB, counts on it.
 TORCH_EXT_DEVICE constexpr bool starts_blocks_in_order() { return true; }
 
-// Words that other blocks see without a fence. Each is atomic by itself; the pair need not be.
+// Store and load two 64-bit words that other blocks see without a fence. Each word is atomic by
+// itself; the pair need not be.
 TORCH_EXT_DEVICE void store_relaxed(uint64_t* pair, uint64_t first, uint64_t second) {
   asm volatile("st." TORCH_EXT_RELAXED ".global.v2.u64 [%0], {%1, %2};" ::"l"(pair), "l"(first),
                "l"(second)
@@ -55,7 +57,7 @@ TORCH_EXT_DEVICE void load_relaxed(const uint64_t* pair, uint64_t& first, uint64
                : "memory");
 }
 
-// Between two looks at a word that another block will write.
+// Pauses between two polls of a word that another block will write.
 TORCH_EXT_DEVICE void back_off() {
 #if __CUDA_ARCH__ >= 700
   __nanosleep(100);
@@ -64,7 +66,7 @@ TORCH_EXT_DEVICE void back_off() {
 #endif
 }
 
-// Whether there is a copy from global to shared memory that does not hold up the thread.
+// Whether the GPU can copy this many bytes from global to shared memory asynchronously.
 TORCH_EXT_DEVICE constexpr bool can_start_copy([[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 800
   return bytes >= 4;
@@ -91,14 +93,15 @@ TORCH_EXT_DEVICE void finish_copies() {
 #endif
 }
 
-// A kernel's only argument, where the launch has put it.
+// Returns a kernel's only argument where the launch has put it, so that the compiler does not copy
+// it to the stack. See hip/vendor.h.
 template <typename Arguments>
 TORCH_EXT_DEVICE const Arguments& in_place(const Arguments& arguments) {
   return arguments;
 }
 
-// x itself, but what is computed from the result cannot be moved out of an enclosing loop. There it
-// would hold registers all through the inner loops.
+// Returns x, but keeps the compiler from hoisting what is computed from it out of an enclosing
+// loop. Hoisted values would hold registers all through the inner loops.
 TORCH_EXT_DEVICE int not_hoisted(int x) {
   asm volatile("" : "+r"(x));
   return x;
@@ -156,7 +159,7 @@ TORCH_EXT_DEVICE uint32_t block_index() { return blockIdx.x; }
 
 TORCH_EXT_DEVICE void barrier() { __syncthreads(); }
 
-// Aligned to 16 bytes.
+// The block's dynamic shared memory, aligned to 16 bytes.
 TORCH_EXT_DEVICE char* shared_memory() {
   extern __shared__ uint4 block_memory[];
   return reinterpret_cast<char*>(block_memory);

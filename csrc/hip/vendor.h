@@ -3,7 +3,8 @@
 
 #include <cstdint>
 
-// Conditions are joined by & and | on purpose: that needs no branch, and also suits vectors.
+// The kernels and csrc/math join conditions by & and | on purpose: that needs no branch, and also
+// suits vectors.
 #if __has_warning("-Wbitwise-instead-of-logical")
 #pragma clang diagnostic ignored "-Wbitwise-instead-of-logical"
 #endif
@@ -33,7 +34,8 @@ TORCH_EXT_DEVICE void back_off() { __builtin_amdgcn_s_sleep(2); }
 
 #else  // Hygon's CUDA dialect, which has neither PTX nor HIP's names.
 
-// The other toolkits are told by a flag. Kernels include this before any mathematics.
+// Forbids fusing a multiplication and an addition, as a compiler flag does for the other toolkits.
+// Kernels must include this header before any of csrc/math.
 #pragma clang fp contract(off)
 
 TORCH_EXT_DEVICE void store_relaxed(volatile uint64_t* pair, uint64_t first, uint64_t second) {

@@ -44,8 +44,7 @@ class Arguments {
 
   Header sparse_all_reduce(const Tensor& tensor, Op op) const;
 
-  // c10d passes a list of tensors per rank, which dates from when a rank could have several
-  // devices.
+  // c10d passes a list with an entry per device of the rank. This backend takes exactly one.
   template <typename T>
   const T& only(const std::vector<T>& list) const {
     TORCH_CHECK_VALUE(list.size() == 1, name_, ": takes one tensor per rank, not ", list.size());
@@ -74,7 +73,8 @@ class Arguments {
   const SharedHeap* const heap_;
 };
 
-// Checks one tensor. If it is `written`, this also tells autograd that it changes.
+// Checks one tensor, and returns all of it as a Block. If it is `written`, this also tells autograd
+// that it changes.
 Block block_of(const char* name, const at::Tensor& tensor, bool written);
 
 // `header` is from Arguments::sparse_all_reduce.

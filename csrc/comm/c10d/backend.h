@@ -31,7 +31,8 @@ BackendPointer make_backend(Communicator::Config config, BackendSettings setting
 // The group's backend for CPU tensors, if it is this one, and otherwise null.
 BackendPointer our_backend(c10d::ProcessGroup& group);
 
-// See math_bits.cpp.
+// Makes torch pass lazily conjugated or negated outputs to this backend, which refuses them, and
+// not copies whose results would be lost. See math_bits.cpp.
 void guard_lazy_outputs();
 
 }  // namespace torch_ext::comm

@@ -12,7 +12,8 @@
 
 namespace torch_ext::comm {
 
-// Ranks that were not given a thread count each take all the cores, and must not use them at once.
+// This rank's share of the host's cores. By default torch gives every rank a thread for each core,
+// which would oversubscribe the host when all ranks run a collective at once.
 inline int cores_per_rank(int ranks_on_host) {
   static const int cores = sysconf(_SC_NPROCESSORS_ONLN);
   cpu_set_t allowed;
@@ -27,7 +28,7 @@ class IntraOpScope {
   IntraOpScope(const IntraOpScope&) = delete;
   ~IntraOpScope() { max_threads_ = outer_; }
 
-  // The cpu::BatchKernel that heeds it.
+  // A cpu::BatchKernel that uses as many threads as the calling thread's scope allows.
   static void run_batch(const cpu::ReduceTask* task, cpu::CopyTask* copies, int copy_count) {
     cpu::run_batch_on_threads(task, copies, copy_count, max_threads_);
   }

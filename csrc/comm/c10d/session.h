@@ -19,8 +19,9 @@ class Session {
   // Raises if the group is destroyed, or belongs to the process that this one was forked from.
   std::shared_ptr<Communicator> communicator(const char* name) const;
 
-  // `body` makes the calls of `communicator`. A blocking call returns null, as NCCL's do: making a
-  // Work and waiting on it from Python would take longer than a small collective does.
+  // Runs or queues `body`, which performs one collective on `communicator`. A blocking call returns
+  // null, as NCCL's do, unless torch needs its Work: making a Work and waiting on it from Python
+  // would take longer than a small collective does.
   template <typename Body>
   WorkPointer submit(const CallInfo& call, bool async,
                      const std::shared_ptr<Communicator>& communicator, Body&& body) {
@@ -35,8 +36,9 @@ class Session {
     return enqueue(call, async, communicator, std::forward<Body>(body));
   }
 
-  // Takes the place of a collective whose arguments this rank refused, without waiting. If every
-  // rank refused, the group goes on; if not, the others raise, and none pairs with the wrong call.
+  // Queues a placeholder for a collective whose arguments this rank refused, and does not wait. If
+  // every rank refused, the group goes on; if not, the others raise, and none pairs with the wrong
+  // call.
   void skip_collective(const std::shared_ptr<Communicator>& communicator, Timeout timeout);
 
   // Lets pending work finish, and frees everything.
@@ -46,7 +48,8 @@ class Session {
   bool forked() const { return process_identity() != process_; }
 
   // Lets the pending work of all groups finish. It is for the interpreter's exit, after which no
-  // thread may complete a future or free a tensor. `failed` says that an exception ends it.
+  // thread may complete a future or free a tensor. `failed` says that an uncaught exception is
+  // ending the program.
   static void drain_all(bool failed);
 
  private:

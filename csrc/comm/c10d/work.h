@@ -35,7 +35,7 @@ struct CallInfo {
   std::string profiler_title() const { return std::string("torch_ext:") + name; }
 };
 
-// Queues `body`, which makes the calls of `communicator`.
+// Queues `body`, which performs one collective on `communicator`.
 WorkPointer queue_collective(const CallInfo& call, const std::shared_ptr<JobQueue>& queue,
                              const std::shared_ptr<Communicator>& communicator,
                              std::function<void()> body);

@@ -6,6 +6,7 @@
 
 namespace torch_ext::comm {
 
+// Publishes this rank's header to the other ranks of its host. It does not wait.
 void post_header(Peers& peers, const Call& call, const Header& header);
 
 // Waits for all ranks' headers. Returns the same summary on every rank. Afterwards, the headers of

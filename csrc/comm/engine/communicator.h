@@ -17,7 +17,7 @@ class Communicator {
     std::shared_ptr<const HostMemory> memory;  // Sized by schedules->staging_bytes().
     std::shared_ptr<SharedHeap> heap;
     std::unique_ptr<Network> network;  // Null on one host.
-    std::vector<RingLink> ring;        // Empty there, and on ranks that lead no host.
+    std::vector<RingLink> ring;        // See monitor.h. Only hosts' leaders have links.
     cpu::BatchKernel* kernel = nullptr;
     CodeNames names{};
     InterruptCheck interrupted = nullptr;
@@ -27,7 +27,8 @@ class Communicator {
   explicit Communicator(Config config);
   ~Communicator();
 
-  // Runs coalesced collectives, one or more. No output is written unless the ranks agree on all.
+  // Runs one collective, or several coalesced ones. No output is written unless the ranks' headers
+  // match for all of them.
   void run(std::span<Request> requests, Timeout timeout);
 
   // A collective without data, such as a barrier.

@@ -33,7 +33,7 @@ class Executor {
     int position;  // Among the step's blocks.
     int64_t round, start, length;
     int64_t turn;
-    int lane;
+    int lane;  // See ping_pong.h.
   };
 
   // A Send or Receive that awaits its Finish.
@@ -72,10 +72,11 @@ class Executor {
   uint64_t rounds_before_ = 0;
   int64_t committed_bytes_ = 0;
 
-  // Added to the turn in ping-pong, so that a collective starts on the side that the last ended on.
+  // Added to the turn number under ping_pong.h's placement, so that a collective starts on the set
+  // of buffers that the previous one ended on.
   int64_t turns_before_ = 0;
 
-  // By collective, by whether its tensors are shared, and by size.
+  // Indexed by collective, by whether its tensors are in the SharedHeap, and by size class.
   StoreTuner tuners_[kCollectiveCount][2][4];
 
   // The collective in progress.

@@ -20,7 +20,7 @@ namespace torch_ext::comm {
 
 class JobQueue : public std::enable_shared_from_this<JobQueue> {
  public:
-  // Neither throws.
+  // One collective. Neither function may throw.
   struct Job {
     std::function<void()> run;
     std::function<void()> complete;  // Runs the callbacks, which may push more jobs.
@@ -43,8 +43,8 @@ class JobQueue : public std::enable_shared_from_this<JobQueue> {
 
   void push(Job job);
 
-  // Returns done(), which a job must make true, after at most `limit` of idle waiting. With `help`,
-  // the caller runs jobs in the meantime.
+  // Waits until a job makes done() true or `limit` has passed, and returns done(). With `help`, the
+  // caller runs queued jobs in the meantime, which may take longer than `limit`.
   bool wait(const std::function<bool()>& done, std::chrono::nanoseconds limit, bool help);
 
   // Waits, at most `limit`, until no job is left, and returns whether none is.
@@ -65,8 +65,8 @@ class JobQueue : public std::enable_shared_from_this<JobQueue> {
   std::mutex mutex_;
   std::condition_variable progress_;
   std::deque<Job> jobs_;
-  std::thread::id runner_;
-  bool in_callback_ = false;  // Only the runner uses it.
+  std::thread::id runner_;    // The thread that is running a collective or its callbacks, if any.
+  bool in_callback_ = false;  // Only the thread `runner_` uses it.
   bool worker_started_ = false;
 };
 

@@ -1,9 +1,9 @@
 // One rank's sends and receives. Any thread may use it, beside the group's collectives.
 //
-// A thread that waits for an operation drives the Mailbox for all of them. When operations are
-// pending and no thread waits, a background thread takes over. It does so only after a millisecond,
-// or when a stalled peer nudges it, because dist.send and dist.recv post and then wait at once, and
-// waking a thread for each would cost more than the message.
+// A thread that waits for one operation makes progress on all of them. When operations are pending
+// and no thread waits, a background thread (the helper) takes over. It does so only after a
+// millisecond, or when a stalled peer signals ControlBlock::nudges, because dist.send and dist.recv
+// post and then wait at once, and waking a thread for each would cost more than the message.
 #pragma once
 
 #include <optional>
@@ -15,7 +15,7 @@
 namespace torch_ext::comm {
 
 struct PendingOperation : Operation {
-  // Once `done`, only `peer` and `error` matter, and no thread changes them.
+  // Once `done` is set, no thread changes `peer` or `error`, which hold the result.
   std::atomic<bool> done{false};
   Timeout timeout{};  // How long a wait may last without progress.
 
@@ -43,17 +43,17 @@ class PointToPoint {
   // Does what can be done without waiting.
   void poll();
 
-  // Returns whether the operation is done. Reaching `limit` leaves it running; without one, the
-  // operation's own timeout applies, and breaks the group.
+  // Returns whether the operation is done. Reaching `limit` leaves it running. Without a `limit`,
+  // the operation's own timeout applies, and reaching that breaks the group.
   bool wait(PendingOperation& operation, std::optional<Timeout> limit = std::nullopt);
 
-  // Has on_done() called in the background, unless a thread is in wait() for the operation at that
-  // time. Returns false instead if it is done already. With `has_future`, somebody may wait where
-  // this class cannot see it, so the timeout applies from now on.
+  // Arranges for a background thread to call on_done() when the operation ends, unless a thread is
+  // then in wait() for it. Returns false if it has already ended. `has_future` starts the
+  // operation's timeout, because this class cannot see a thread that waits on the future.
   bool request_callback(PendingOperation& operation, bool has_future);
 
   // Fails the receives that have no message, and waits for all other operations and for callbacks.
-  // If that takes longer than `limit`, it breaks the group.
+  // If an operation takes longer than `limit`, this breaks the group.
   void drain(Clock::duration limit);
 
  private:
@@ -70,14 +70,15 @@ class PointToPoint {
   Peers& peers_;
   ControlBlock& control_;
   const std::unique_ptr<NetworkChannels> network_channels_;  // Null on one host.
-  // How many are running. One of them may destroy this object.
+  // How many on_done() calls are running. It is shared because one of them may destroy this object.
   const std::shared_ptr<std::atomic<int>> callbacks_ = std::make_shared<std::atomic<int>>(0);
-  uint64_t nudges_seen_ = 0;  // The background thread's own.
+  uint64_t nudges_seen_ = 0;  // Only the helper uses it.
 
   std::mutex mutex_;
   std::condition_variable helper_ended_;
   Mailbox mailbox_;
-  std::vector<std::optional<Clock::time_point>> gone_since_;  // By rank, for other hosts.
+  // By rank: when a peer on another host was first found dead or disconnected.
+  std::vector<std::optional<Clock::time_point>> gone_since_;
   Clock::time_point next_fault_check_{};
   int waiters_ = 0;
   bool helper_running_ = false, stopping_ = false;

@@ -5,9 +5,9 @@
 // ranks read such news from each other's control blocks. Between hosts it goes both ways round a
 // ring of the hosts' leaders, so that it also gets past a dead one.
 //
-// The ring has TCP connections of its own. The network's would not do: a child process inherits
-// them and so hides its parent's death, and writing to a rank that has exited makes its kernel drop
-// the data that it has yet to deliver.
+// The ring has TCP connections of its own. The Network's connections would not do: a child process
+// inherits them and so hides its parent's death, and writing to a rank that has exited makes that
+// rank's kernel drop the data that it has yet to deliver.
 #pragma once
 
 #include <list>
@@ -33,7 +33,8 @@ class Monitor : private Watchdog::Client {
   bool fails(uint64_t sequence) const { return sequence >= first_failed_.load(); }
   std::string cause() const;  // Empty while no failure is known.
 
-  // Records that collectives fail from number `from` on, and passes it on, unless that is known.
+  // Records that collectives fail from number `from` on, and tells the other ranks. It does nothing
+  // if that is already known.
   void record_failure(uint64_t from, const std::string& cause);
 
   // Reads now what the host's other ranks have recorded, without waiting for the next poll.
@@ -48,10 +49,12 @@ class Monitor : private Watchdog::Client {
   void report_death(int rank) { spread(Notice::Kind::DeadRank, rank + 1); }
   int dead_rank() const { return control_.dead_rank.load() - 1; }  // Negative if none.
 
-  // A leader is about to tell other hosts that all its ranks have entered this collective.
+  // A leader calls this just before it tells other hosts that all its ranks have entered the
+  // collective.
   void announce(uint64_t sequence) { announced_.store(sequence); }
 
-  // A rank of this host, or an adjacent leader, with no heartbeat for this long. Negative if none.
+  // Returns a rank of this host, or an adjacent leader, that has had no heartbeat for `silence`.
+  // Negative if there is none.
   int silent_rank(Clock::duration silence) const;
 
   // Transfer::wait, but it returns false within kPollInterval if the transfer is not over.
@@ -62,7 +65,7 @@ class Monitor : private Watchdog::Client {
   struct Notice {
     enum class Kind : uint64_t { Failure, Heartbeat, CleanExit, DeadRank, Timeout };
     Kind kind;
-    uint64_t value = 0;  // Of DeadRank and Timeout, as in the ControlBlock.
+    uint64_t value = 0;  // The sender's ControlBlock::dead_rank or ::overdue, by `kind`.
     FailureNotice failure{};
   };
 
@@ -72,8 +75,8 @@ class Monitor : private Watchdog::Client {
     Clock::time_point heard = Clock::now();
   };
 
-  // Each side answers the other's heartbeat at its next poll, so that none pile up for a frozen
-  // process.
+  // A connection of the ring. Each end sends a heartbeat only in answer to the other's, at its next
+  // poll, so that heartbeats do not pile up for a frozen process.
   struct Link {
     explicit Link(RingLink link) : socket(link.socket), heartbeat{link.rank} {}
 

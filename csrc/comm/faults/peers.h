@@ -33,6 +33,7 @@ struct Call {
   Timeout timeout;
 };
 
+// A network send or receive that a collective has started.
 struct Message {
   int peer;
   std::unique_ptr<Transfer> transfer;
@@ -57,7 +58,8 @@ class Peers {
     await_slowly(call, local_rank, counter, value);
   }
 
-  // Waits without sleeping, briefly. Returns whether the counter has reached `value`.
+  // Spins and then yields, for at most `limit` and never more than about half a millisecond.
+  // Returns whether the counter has reached `value`.
   bool poll(const Counter& counter, uint64_t value, Clock::duration limit = kPollInterval);
 
   Message send(const Call& call, int peer, int tag, const void* data, size_t bytes);

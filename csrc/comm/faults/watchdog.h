@@ -1,5 +1,5 @@
-// The thread that runs the Monitors of all the process's groups, so that neither threads nor
-// wake-ups grow with the number of groups. It ends with the last group.
+// The thread that runs the fault monitors (monitor.h) of all the process's groups, so that neither
+// threads nor wake-ups grow with the number of groups. It ends with the last group.
 #pragma once
 
 #include <chrono>
@@ -24,7 +24,7 @@ class Watchdog {
     virtual void on_attach() = 0;
     virtual void on_poll() = 0;                                // Every kPollInterval.
     virtual void list_sockets(std::vector<int>& sockets) = 0;  // Appends those to watch.
-    virtual void on_readable() = 0;                            // One of them may be.
+    virtual void on_readable() = 0;                            // One of those may be readable.
     virtual void on_detach() = 0;
 
    protected:

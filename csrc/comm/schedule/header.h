@@ -29,22 +29,23 @@ const char* name_of(Kind kind);
 constexpr int64_t kNotShared = -1;
 
 // In all_to_all, `count` and `split` differ between ranks, and are not compared. `count` is the
-// rank's longest input block. `split` is the hashes of the sizes that it sends, less those of the
-// sizes that it expects, so that it sums to zero over the ranks if all sizes match.
+// rank's longest input block. `split` is the sum of the hashes of the sizes that it sends, minus
+// that of the sizes that it expects, so it sums to zero over the ranks if all sizes match.
 struct Header {
   Kind kind = Kind::Barrier;
   uint8_t op = 0;     // A c10d::ReduceOp::RedOpType.
   uint8_t dtype = 0;  // A c10::ScalarType.
   int32_t root = 0;
   int32_t parts = 1;       // How many collectives are coalesced in this call.
-  uint32_t all_parts = 0;  // A hash of all their headers, so that the first reveals any mismatch.
+  uint32_t all_parts = 0;  // In the first part, a hash of all parts' headers. Otherwise 0.
   int64_t count = 0;       // Elements, over all blocks.
   uint64_t split = 0;      // A hash of the blocks' lengths.
-  double factor = 1;       // PREMUL_SUM's.
+  double factor = 1;       // The factor of PREMUL_SUM.
   int64_t heap_offset = kNotShared;  // The input's offset in the SharedHeap. Not compared.
 };
 
-// Spells a header's op and dtype for error messages, which takes torch's headers.
+// Functions that name a header's op and dtype in error messages. They need torch's headers, so
+// c10d/ supplies them.
 struct CodeNames {
   std::string (*op)(uint8_t);
   std::string (*dtype)(uint8_t);
@@ -76,7 +77,7 @@ struct Summary {
   void merge(const Summary& other);
   bool all_match() const { return mismatch.rank < 0; }
 
-  // Whether the two headers differ only in `all_parts`.
+  // Whether the headers of `lowest` and `mismatch` differ only in `all_parts`.
   bool mismatch_is_in_later_part() const;
 
   std::string describe_mismatch(const Members& members, const CodeNames& names) const;
@@ -85,7 +86,9 @@ struct Summary {
   RankHeader mismatch;         // The lowest rank whose header differs from that one, if any.
   int64_t all_shared = false;  // Whether every rank's input is in the SharedHeap.
   int64_t max_count = 0;
-  uint64_t split_sum = 0;  // The exception: a repeated merge counts twice. Valid on one host only.
+  // The sum of the headers' `split`. A repeated merge counts twice here, so it is valid only in a
+  // group on one host.
+  uint64_t split_sum = 0;
 };
 
 }  // namespace torch_ext::comm

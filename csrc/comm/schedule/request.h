@@ -15,11 +15,12 @@ struct Request {
   Header header;
   Collective collective = Collective::AllReduce;
   int element_bytes = 1;
-  reduce::Reduction reduction{DType::UInt8, reduce::Operator::Sum};  // If it reduces.
+  reduce::Reduction reduction{DType::UInt8, reduce::Operator::Sum};  // If the collective reduces.
 
-  // One per rank in each. Where the schedule has only the rank's own block, the rest are empty.
+  // Each has one block per rank. If only this rank's own block is used, as in the output of a
+  // reduce-scatter, the other blocks are empty.
   std::vector<Block> inputs, outputs;
-  int64_t longest_block = 0;  // On any rank. It decides the number of rounds.
+  int64_t longest_block = 0;  // In elements, over all ranks. It decides the number of rounds.
 
   // Whether an output overlaps an input in a way that schedules do not allow for. The inputs are
   // then copied first.

@@ -1,4 +1,5 @@
-// torch_ext/distributed/schedule.py, as the executor holds it. That file defines the meaning.
+// The C++ form of a schedule: the steps that one rank runs for a collective.
+// torch_ext/distributed/schedule.py defines the types and their fields.
 #pragma once
 
 #include <array>
@@ -11,9 +12,9 @@
 namespace torch_ext::comm {
 
 // A rank's staging memory starts with two areas of this size, which small collectives alternate
-// between. The size puts the main area at an offset of half a page, to avoid 4K aliasing: large
-// tensors start just past a page boundary, and a copy runs at half speed when its target is just
-// ahead of its source within their pages.
+// between. The size puts the area that follows them, for all other collectives, at an offset of
+// half a page, to avoid 4K aliasing: large tensors start just past a page boundary, and a copy runs
+// at half speed when its target is just ahead of its source within their pages.
 constexpr int64_t kShortStagingBytes = 9 << 10;
 
 struct Place {
@@ -44,7 +45,7 @@ struct Schedule {
 
   int64_t chunk_length(int64_t longest_block, int element_bytes, int partial_bytes) const;
 
-  // The staging memory that it needs per rank, for any dtype and message size.
+  // The staging memory that the schedule needs per rank, for any dtype and message size.
   int64_t staging_bytes() const;
 
   // Throws std::invalid_argument if a step could reach outside its buffers. Whether the schedule
@@ -52,17 +53,19 @@ struct Schedule {
   void check_bounds(const Members& members) const;
 };
 
-// A group's schedules, by collective, by whether the inputs are shared, and by message size.
+// A group's schedules, by collective, by whether the inputs are in the SharedHeap, and by message
+// size.
 class ScheduleTable {
  public:
-  // In ascending order of `from_bytes`, which starts at zero.
+  // Adds the schedule for messages of `from_bytes` and more. For each collective and value of
+  // `shared`, add them in ascending order of `from_bytes`, starting at zero.
   void add(bool shared, int64_t from_bytes, Schedule schedule);
 
   const Schedule& choose(Collective collective, bool shared, int64_t bytes) const;
   int64_t staging_bytes() const;
   void check_bounds(const Members& members) const;
 
-  // What assign_lanes has returned, by Schedule::index.
+  // Each schedule's variant from assign_lanes (ping_pong.h), by Schedule::index.
   using Shapes = std::array<uint8_t, 32>;
   const Shapes& shapes() const { return shapes_; }
 

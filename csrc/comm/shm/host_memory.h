@@ -1,6 +1,6 @@
 // The memory that a host's ranks share. Each rank has a control block, for synchronisation; a
 // staging area, through which it copies a collective's data for the others to read; and a ring
-// buffer to each other rank, for send and receive. A rank writes only its own, except where a
+// buffer to each other rank, for send and receive. A rank writes only its own parts, except where a
 // comment says otherwise. All zeros is the valid initial state.
 #pragma once
 
@@ -55,6 +55,7 @@ struct FailureNotice {
   char cause[496];
 };
 
+// One rank's synchronisation state. Monitor (faults/monitor.h) maintains the fields about faults.
 struct ControlBlock {
   template <typename Content>
   struct alignas(64) Slot {
@@ -70,12 +71,12 @@ struct ControlBlock {
   Slot<Header> headers[2];
   Slot<Summary> summaries[2];  // With several hosts: the leader's summary of all ranks' headers.
 
-  Signal signals[kSignalTags];       // A schedule's Signal steps.
-  alignas(64) Counter done_reading;  // The last collective in which it read peers' tensors.
+  Signal signals[kSignalTags];       // By tag: how many rounds have run that Signal step.
+  alignas(64) Counter done_reading;  // The last collective whose shared inputs it is done with.
 
   alignas(64) Doorbell doorbell;  // For all the counters above.
 
-  std::atomic<int> processor;  // One more than the core on which this rank last ran.
+  std::atomic<int> processor;  // 1 + the number of the core on which this rank last ran.
 
   alignas(64) ScheduleTable::Shapes shapes;  // Constant once the group is created.
 
@@ -83,8 +84,8 @@ struct ControlBlock {
   EventCount nudges;   // A peer asks this rank's background thread to move a message along.
 
   alignas(64) Counter finished;  // The last collective that this rank has finished.
-  // What a collective sleeps on, to find the rank to blame for a timeout: one more than a local
-  // rank, or -1 for the network, or 0.
+  // What this rank's collective is waiting for: 1 + a local rank, -1 for the network, or 0 for
+  // nothing. After a timeout, other ranks follow these to find the rank to blame.
   std::atomic<int> awaited;
 
   // A robust mutex that the rank holds while it lives, so that the kernel marks it when the rank
@@ -92,15 +93,16 @@ struct ControlBlock {
   alignas(64) pthread_mutex_t liveness_lock;
   enum class State : uint32_t { Starting, Running, Left, Dead };
   std::atomic<State> state;   // Dead is written by the rank that finds it out.
-  Counter heartbeat;          // Grows at every poll, unless the process is frozen.
+  Counter heartbeat;          // Grows at each watchdog poll, unless the process is frozen.
   std::atomic<bool> leaving;  // The rank is about to exit normally.
   std::atomic<bool> broken;   // The rank has failed, and takes no more work.
 
-  // What the rank has heard, for the others to pass on.
-  Counter dead_rank;  // One more than a rank that has died without setting `leaving`.
+  // Faults that this rank has learned of. The host's other ranks read them and pass them on.
+  Counter dead_rank;  // 1 + a rank that has died without setting `leaving`, or 0.
   Counter overdue;    // The last collective in which some rank has reached its timeout.
 
-  // Each has a lower `from` than the one before, and ranks are never far apart, so few suffice.
+  // The failures that this rank has recorded. Each notice has a lower `from` than the one before,
+  // and ranks are never many collectives apart, so a few notices suffice.
   static constexpr uint32_t kNotices = 4;
   alignas(64) std::atomic<uint32_t> notice_count;
   FailureNotice notices[kNotices];
@@ -112,7 +114,7 @@ struct ControlBlock {
   }
 };
 
-// The state of a ring buffer. The counters are in bytes.
+// The state of a ring buffer. The counters are in bytes, and the receiver writes `read`.
 struct RingState {
   alignas(64) Counter written;
   alignas(64) Counter read;
@@ -125,8 +127,8 @@ class HostMemory {
   // Every rank passes a descriptor of the same file, empty at first, and the same sizes.
   HostMemory(int descriptor, int local_size, int64_t staging_bytes);
 
-  // A rank commits its own buffers before their first use, which puts them on its NUMA node. These
-  // throw OutOfMemory.
+  // A rank commits its own buffers before their first use, which puts them on its NUMA node.
+  // Committing backs them with memory, and may throw OutOfMemory.
   void commit_staging(int rank, int64_t bytes) const { commit(staging(rank), bytes); }
   void commit_ring(int from, int to) const { commit(ring(from, to), ring_bytes_); }
 

@@ -47,7 +47,8 @@ class SharedHeap : public std::enable_shared_from_this<SharedHeap> {
   // rank.
   const char* view(int local_rank, int64_t offset, int64_t bytes);
 
-  // Frees the cache and unmaps the other ranks' regions. Live allocations stay valid.
+  // Releases the freed allocations that were kept for reuse, and unmaps the other ranks' regions.
+  // Live allocations stay valid.
   void close();
 
  private:
@@ -62,7 +63,7 @@ class SharedHeap : public std::enable_shared_from_this<SharedHeap> {
   std::vector<Mapping> views_;
 
   std::mutex mutex_;
-  std::map<int64_t, int64_t> gaps_;  // Offset to length, of what is free in this rank's region.
+  std::map<int64_t, int64_t> gaps_;  // The free ranges of this rank's region: offset to length.
   std::list<Extent> cached_;         // Freed but still mapped, oldest first.
   int64_t cached_bytes_ = 0, live_bytes_ = 0, peak_bytes_ = 0;
   bool closed_ = false;

@@ -2,10 +2,10 @@
 // streaming (non-temporal) ones, which bypass the caches.
 //
 // Between cores that share a cache, ordinary stores are up to twice as fast. Between chiplets or
-// sockets, where each cache line must first be taken back from its last reader, streaming is. A
-// virtual machine hides which case holds, and it changes as ranks move, so both ways are timed now
-// and then. The unit of timing is a window of a few rounds. All ranks count the same windows, so
-// they try the same way at the same time. The choice changes no result.
+// sockets, where each cache line must first be taken back from its last reader, streaming is
+// faster. A virtual machine hides which case holds, and it changes as ranks move, so both ways are
+// timed now and then. The unit of timing is a window: a few rounds of a schedule. All ranks count
+// the same windows, so they try the same way at the same time. The choice changes no result.
 #pragma once
 
 #include <algorithm>
@@ -27,7 +27,8 @@ class StoreTuner {
   }
 
  private:
-  // In windows. A trial's first ones are not counted: the caches are as the other way left them.
+  // Lengths in windows. Each period starts with a trial of ordinary stores and one of streaming. A
+  // trial's first kSettling windows do not count, since the caches are as the other way left them.
   static constexpr int kSettling = 2, kTrial = kSettling + 5, kPeriod = 512;
 
   double median(int trial) {

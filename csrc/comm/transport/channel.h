@@ -1,5 +1,5 @@
-// An ordered stream of packets each way between two ranks, which carries their sends and receives.
-// mailbox.h explains the packets.
+// A pair of ordered packet streams, one in each direction, that carries two ranks' sends and
+// receives. mailbox.h explains the kinds of packet, and eager credit.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +13,7 @@ struct alignas(64) Packet {
   uint8_t dtype = 0;  // A c10::ScalarType.
   int32_t tag = 0;
   uint64_t id = 0;       // The message's number among those that its sender has sent to this peer.
-  int64_t bytes = 0;     // The whole message's size. In Accept: that, or 0 if it is not wanted.
+  int64_t bytes = 0;     // The whole message's size. An Accept has 0 to decline the message.
   int64_t released = 0;  // How much eager credit this packet's sender has given back so far.
   int64_t payload_bytes = 0;
 
@@ -28,7 +28,8 @@ class Channel {
   virtual ~Channel() = default;
 
   // Returns room for a packet with up to `wanted` bytes of a message of `total` bytes, or null if
-  // there is none yet. `payload_bytes` says how many fit: all, or a multiple of 64.
+  // there is none yet. The packet's `payload_bytes` says how many bytes fit: all of `wanted`, or a
+  // multiple of 64.
   virtual Packet* reserve(int64_t wanted, int64_t total) = 0;
 
   // Sends the reserved packet. Returns a ticket for delivered().

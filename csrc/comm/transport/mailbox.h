@@ -5,8 +5,7 @@
 // - Eager: its data follows at once. If no receive matches it yet, the receiver keeps a copy. The
 //   sender has a credit of bytes that bounds those copies, and gets it back as they are matched.
 // - Rendezvous, when the credit does not cover it: the sender sends an Offer, and the data waits
-// for
-//   the Accept that the receiver sends when a receive matches.
+//   for the Accept that the receiver sends when a receive matches.
 // Messages from one rank with one tag match receives in the order in which both were posted.
 #pragma once
 
@@ -37,7 +36,7 @@ struct Operation {
 
   std::string error;        // Empty unless it has failed.
   int64_t moved = 0;        // Bytes so far.
-  bool needs_peer = false;  // Whether it is under way, so that the peer may be what it waits for.
+  bool needs_peer = false;  // Whether it may be waiting for the peer: a send, or a matched receive.
   List::iterator position;  // In Mailbox::pending().
 
   int64_t bytes() const { return block.count * element_bytes; }
@@ -56,7 +55,8 @@ class Mailbox {
   const Operation::List& pending() const { return pending_; }
   Operation::List take_finished() { return std::exchange(finished_, {}); }
 
-  // While closing, no receive will be posted: the unmatched ones fail, and offers are declined.
+  // Closing means that no more receives will be posted. Unmatched receives then fail, and offers
+  // are declined.
   void set_closing(bool closing);
 
   // Ends every operation. The mailbox must not be used afterwards.
@@ -66,10 +66,10 @@ class Mailbox {
   // A message that has begun to arrive.
   struct Incoming {
     int peer;
-    Packet envelope;
+    Packet envelope;  // Its first packet, Eager or Offer, without the payload.
     int64_t arrived = 0;
     Operation* receive = nullptr;
-    std::unique_ptr<char[]> copy{};  // Of an eager message that no receive has matched.
+    std::unique_ptr<char[]> copy{};  // The data of an eager message that no receive has matched.
   };
 
   struct Outgoing {
@@ -77,13 +77,16 @@ class Mailbox {
     Operation* operation;  // Null if nothing depends on the packet's delivery.
   };
 
+  // The channel to one peer, and the messages under way on it.
   struct Link {
     std::unique_ptr<Channel> channel;
-    std::list<Outgoing> urgent, data;  // To be written. Data packets let the others go first.
-    std::list<std::pair<uint64_t, Operation*>> undelivered;  // With their last packet's ticket.
-    std::map<uint64_t, Operation*> offered;                  // By id.
-    std::map<uint64_t, Incoming> incoming;                   // By id.
-    int receiving = 0;                                       // How many of those are matched.
+    // Packets to be written. `data` has the Data packets, which wait until `urgent` is empty.
+    std::list<Outgoing> urgent, data;
+    // Operations whose last packet is written but not yet delivered, with that packet's ticket.
+    std::list<std::pair<uint64_t, Operation*>> undelivered;
+    std::map<uint64_t, Operation*> offered;  // Sends that await an Accept, by id.
+    std::map<uint64_t, Incoming> incoming;   // By id.
+    int receiving = 0;                       // How many of `incoming` are matched.
     uint64_t next_id = 0;
     int64_t credit_used = 0, credit_returned = 0;  // By this rank as a sender, in total.
     int64_t credit_released = 0;                   // By this rank as a receiver, in total.

@@ -11,7 +11,8 @@
 
 namespace torch_ext::comm {
 
-// The tags that follow those of schedules. Nothing is ever sent with the last.
+// The tags above those that schedules use. Nothing is ever sent with kSilentTag, so a receive with
+// that tag never completes.
 enum ReservedTag : int { kAgreementTag = kTransferTags, kPacketTag, kSilentTag };
 
 constexpr int kAnyPeer = -1;

@@ -1,6 +1,6 @@
 // The channels from one rank to all the ranks on other hosts. Each packet is one network message.
-// The network reports only to a thread that blocks in it, so one thread waits for the packets that
-// arrive, and another for those that leave.
+// The network reports a finished transfer only to a thread that blocks on it, so one thread waits
+// for the packets that arrive, and another for those that leave.
 #pragma once
 
 #include <condition_variable>
@@ -21,7 +21,7 @@ class NetworkChannels {
   NetworkChannels(Network& network, const Members& members, EventCount& events);
   ~NetworkChannels();
 
-  // It must not outlive this object.
+  // The channel must not outlive this object.
   std::unique_ptr<Channel> channel_to(int peer);
 
   bool connected_to(int peer);

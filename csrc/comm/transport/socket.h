@@ -9,13 +9,14 @@ namespace torch_ext::comm {
 
 class Socket {
  public:
-  explicit Socket(int descriptor);  // Holds a duplicate.
+  explicit Socket(int descriptor);  // Keeps a duplicate of the descriptor.
   Socket(const Socket&) = delete;
   ~Socket();
 
   int descriptor() const { return descriptor_; }
 
-  // Errors are left for receive() to find. The caller sends too little to fill the socket's buffer.
+  // Ignores errors, which receive() reports as Closed. The caller must send too little to fill the
+  // socket's buffer.
   void send(const void* record, size_t bytes) const;
 
   enum class Status { Received, Nothing, Closed };

@@ -12,11 +12,13 @@ template <typename Op>
 struct ScanArguments {
   Op op;
   bool exclusive;
-  Access access;  // Of the kernel's form to all its inputs. With kNever, runs are walked wide.
+  // The worst Access among the inputs. With kNever, the kernel uses WideForm throughout.
+  Access access;
   InputType input[3];
   Segments segments;
   int64_t first_block;
-  uint32_t* tickets;  // Null if no tile waits for another.
+  // A counter from which blocks take their tiles' numbers. Null if no tile waits for another.
+  uint32_t* tickets;
   Mailbox<Op>* mailboxes;
   Tiling tiling;
 

@@ -1,14 +1,15 @@
-// A form says which numbers a thread holds an operator's state in while it walks its run. A form
-// defines:
+// Each thread scans a run: consecutive positions of one line. A form is the number format in which
+// it holds the operator's state meanwhile, with the arithmetic for that format. A form defines:
 //
 //   Inputs                          a FormInputs of the types that operands are read as
 //   State, identity()
 //   take(op, state, inputs, step)   the state after one more element
 //   project(op, state, inputs)      the output
-//   is_ordinary<kTotal>(state)      false if the last step has lost range, and so does not count
+//   is_ordinary<kTotal>(state)      false if the last step left the form's range
 //
-// kTotal is true in the walk that totals a run, and false in the one that writes its outputs, which
-// may ignore the fields that no output depends on. float32/forms.h has the forms besides this one.
+// A thread walks its run twice. kTotal is true in the walk that totals the run, and false in the
+// one that writes its outputs, which may ignore the fields that no output depends on. WideForm is
+// below, and float32/forms.h has the other forms.
 #pragma once
 
 #include "cuda/vendor.h"
@@ -18,7 +19,7 @@ namespace torch_ext::gpu {
 
 struct Step {
   int64_t position;  // Along the scanned axis.
-  bool resets;       // Whether kReset is true here. The state is then the identity already.
+  bool resets;       // Whether the reset mask is true here. The state is then the identity already.
 };
 
 struct NoInput {};
@@ -30,7 +31,7 @@ struct FormInputs {
   Third third;
 };
 
-// The operator as it is: in doubles, complex doubles or 64-bit integers.
+// The form that uses the operator's own state: doubles, complex doubles or 64-bit integers.
 template <typename Op>
 struct WideForm {
   using Value = typename Op::Value;

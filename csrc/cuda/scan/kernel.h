@@ -1,8 +1,9 @@
 // The one scan kernel, for every operator and layout. Each element is read once and written once.
 //
-// A block copies its tile to shared memory (tile.h). Each thread totals a run (run.h), learns the
-// total of all before it (tree.h), and walks the run again for the results. The block copies
-// those out.
+// Each block takes a tile of the tensor, and each of its threads a run: consecutive positions of
+// one line (tiles/tiling.h). The block copies its tile to shared memory (tiles/staging.h). Each
+// thread totals its run (run.h), learns the total of all earlier runs (tiles/tree.h), and walks the
+// run again for the results. The block copies those out.
 #pragma once
 
 #include "cuda/grid.h"
@@ -15,14 +16,16 @@ TORCH_EXT_DEVICE int claim_tile(const ScanArguments<Op>& arguments) {
   if (starts_blocks_in_order() || arguments.tickets == nullptr) {
     return int(arguments.first_block + block_index());
   }
-  // A block waits only for tiles with lower numbers, and those have started.
+  // Blocks take tiles in the order in which they start. A block waits only for tiles with lower
+  // numbers, so it never waits for one that has not started.
   auto& ticket = element_at<uint32_t>(shared_memory() + arguments.tiling.ticket_offset);
   if (thread_index() == 0) ticket = take_ticket(arguments.tickets);
   barrier();
   return int(ticket);
 }
 
-// How many blocks should fit a multiprocessor, which rations the registers: to 96, 128 or 255.
+// How many blocks should fit a multiprocessor. 5, 4 and 2 limit a thread to 96, 128 and 255
+// registers.
 template <typename Op, typename Form>
 constexpr int kResidentBlocks =
     !kIsReal<typename Op::Value>                                             ? 2
@@ -37,7 +40,8 @@ void scan_kernel(const ScanArguments<Op> given) {
   const Tile tile(tiling, claim_tile(arguments), arguments.segments.reverse);
   const StagedOperands staged(tiling, tile);
 
-  // Every thread makes the first turn. Only lines that are single runs need more.
+  // Every thread runs the first iteration, so all reach its barriers. There are more iterations
+  // only if each line is a single run, and those have no barrier.
   int slot = thread_index();
   TORCH_EXT_NOT_UNROLLED
   do {
@@ -99,7 +103,7 @@ void launch_scan_kernel(const Op& op, const ScanPlan& plan, Queue& queue) {
   arguments.tickets = nullptr;
   arguments.mailboxes = nullptr;
   if (tiling.layers > 1) {
-    // The last layer posts nothing. One more mailbox makes room for the counter.
+    // The tiles at the lines' ends post nothing. One more mailbox holds the `tickets` counter.
     const int64_t rows = int64_t{tiling.layers - 1} * (tiling.fan_in == 2 ? 1 : 2);
     const int64_t count = rows * (tiling.tiles / tiling.layers) * tiling.tile_lines.value();
     void* scratch = queue.scratch((count + 1) * sizeof(Mailbox<Op>));

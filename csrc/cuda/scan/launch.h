@@ -1,5 +1,5 @@
-// The kernels are spread over files that compile side by side. None of them lists operators: a new
-// one in math/scan/kind.h is compiled with the others of its sort.
+// The scan kernels are spread over integer.cu, real.cu and complex.cu, which compile in parallel.
+// None of those lists operators: a new one in math/scan/kind.h goes to the file for its value type.
 #pragma once
 
 #include "cuda/scan/kernel.h"

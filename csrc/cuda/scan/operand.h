@@ -9,18 +9,20 @@
 
 namespace torch_ext::gpu {
 
-// How a form can read an input, from the worst to the best.
+// How a form (form.h) can read an input, from the worst to the best: not at all, an element at a
+// time, or a batch at a time.
 enum class Access : uint8_t { kNever, kSingly, kInBatches };
 
 // What the host knows of an input.
 struct InputType {
   DType dtype;
-  // Whether it needs more than widening. It is then cast to `through`, one element at a time.
+  // Whether reading it needs more than widening. Each element is then cast to `through` first.
   bool casts;
   DType through;
 };
 
-// For an input that a form reads as T. `is_constant` says that it does not change along a line.
+// The Access for an input that a form reads as T. `is_constant` says that the input does not change
+// along a line.
 template <typename T>
 Access access_as(const InputType& type, bool is_constant) {
   const Access usual = type.casts ? Access::kSingly : Access::kInBatches;

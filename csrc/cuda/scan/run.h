@@ -1,5 +1,6 @@
-// A thread's run: consecutive positions of one line. This finds where it lies and where segments
-// start in it, and reads and writes their initial and final states. walk.h takes its steps.
+// A thread's run: consecutive positions of one line. This class finds where the run lies and where
+// segments start in it, and reads and writes the segments' initial and final states. walk.h has the
+// loops over its positions, which are called steps.
 #pragma once
 
 #include "cuda/scan/walk.h"
@@ -24,12 +25,13 @@ class Run {
     if (segments().offsets != nullptr && length_ > 0) find_starts();
   }
 
-  // Within the tile.
+  // The index of the run's line, and of the run along that line, both within the tile.
   TORCH_EXT_DEVICE int line() const { return outer_ * arguments_.tiling.extent[kInner] + inner_; }
   TORCH_EXT_DEVICE int number() const { return number_; }
 
-  // Also writes the final state of each segment that ends in the run, if that needs no prefix.
-  // A final state is joined in float64, so that a stream of short calls keeps its precision.
+  // Returns the run's total. Also writes the final state of each segment that ends in the run,
+  // unless that depends on earlier runs. Final states are combined in float64, so that a stream of
+  // short calls keeps its precision.
   TORCH_EXT_DEVICE Node<Op> total() {
     Node<Op> node{Op::identity(), false};
     if (ends_line(length_) && !has_final()) return node;
@@ -49,6 +51,7 @@ class Run {
     return node;
   }
 
+  // `prefix` is the total of the line's earlier runs.
   TORCH_EXT_DEVICE void write_results(State prefix) const {
     if (final_needs_prefix_) write_final(0, Op::normalize(Op::combine(prefix, first_part_)));
     TORCH_EXT_NOT_UNROLLED
@@ -88,7 +91,8 @@ class Run {
            __builtin_popcountll(uint64_t(gap >> 64));
   }
 
-  // Done once, and while the tile is on its way, so that the walks need not read offsets.
+  // Marks the segments' starts in `starts_`, so that the walks need not read offsets. It runs while
+  // the tile is being copied to shared memory.
   TORCH_EXT_DEVICE void find_starts() {
     const int64_t origin = steps_before();
     int64_t segment = segment_ = segments().find(origin, 0, segments().count);
@@ -159,7 +163,7 @@ class Run {
   int inner_, number_, outer_;
   int length_;
   StepMask starts_;      // Where the line or a segment starts, up to one step past the run.
-  int64_t segment_ = 0;  // The one that holds the run's first position.
+  int64_t segment_ = 0;  // The segment that holds the run's first position.
   bool final_needs_prefix_ = false;
   State first_part_{};
 };

@@ -10,10 +10,10 @@ struct Segments {
   const void* offsets;  // Null where each line is one segment.
   int64_t count;
   int64_t length;
-  bool wide;
+  bool wide;  // Whether the offsets are int64, and not int32.
   bool reverse;
 
-  // Each thread of the grid checks its share.
+  // Asserts that the offsets are valid. Each thread of the grid checks every step-th, from `first`.
   TORCH_EXT_DEVICE void check(int64_t first, int64_t step) const {
     TORCH_EXT_NOT_UNROLLED
     for (int64_t i = first; i <= count; i += step) {
@@ -31,12 +31,12 @@ struct Segments {
     return reverse ? length - boundary : boundary;
   }
 
-  // As the caller numbers it.
+  // Turns a segment's number in the direction of the scan into its index in the tensors.
   TORCH_EXT_DEVICE int64_t along_axis(int64_t segment) const {
     return reverse ? count - 1 - segment : segment;
   }
 
-  // The segment that holds a step, given that it is at least `low` and below `high`.
+  // The segment that holds a step, given that the segment's number is in [low, high).
   TORCH_EXT_DEVICE int64_t find(int64_t step, int64_t low, int64_t high) const {
     while (high - low > 1) {
       const int64_t middle = low + (high - low) / 2;
@@ -47,7 +47,8 @@ struct Segments {
     return low;
   }
 
-  // The same, for one that is likely to be near `low`. Any number of empty ones may lie between.
+  // The same, by exponential search, for a segment that is likely to be near `low`. Any number of
+  // empty segments may lie between.
   TORCH_EXT_DEVICE int64_t find_after(int64_t step, int64_t low) const {
     int64_t leap = 1;
     for (; low + leap < count && start_of(low + leap) <= step; leap *= 2) low += leap;

@@ -1,9 +1,10 @@
 // The inner loops: a thread takes the steps of its run one after another.
 //
-// It takes them in the kernel's form, a batch at a time. A batch in which something is not ordinary
-// writes nothing, and is taken again step by step, with the same arithmetic. From the step that
-// fails until the next restart, the walk is in the wide form. So an output's bits depend neither on
-// later elements, nor on those of other segments.
+// It takes them in the kernel's form (form.h), a batch at a time. If a value in a batch is not
+// ordinary, that is, outside the form's range, the batch writes nothing, and is taken again step by
+// step with the same arithmetic. From the step that fails until the next reset or segment, the walk
+// uses WideForm. So an output's bits depend neither on later elements, nor on those of other
+// segments.
 #pragma once
 
 #include "cuda/scan/arguments.h"
@@ -12,8 +13,8 @@ namespace torch_ext::gpu {
 
 using StepMask = __uint128_t;  // A bit for each step of a run.
 
-// Divides the usual lengths of a run. Results replace inputs in shared memory, so the compiler
-// cannot move loads ahead of stores by itself.
+// The steps in a batch. This divides the usual lengths of a run. A batch loads all its inputs
+// first: results replace inputs in shared memory, so the compiler cannot reorder the two by itself.
 constexpr int kBatch = 11;
 
 template <typename Op, typename Form>
@@ -41,7 +42,7 @@ class Walker {
   // A bit for each step of a batch.
   struct Restarts {
     uint32_t all;     // Where the state becomes the identity.
-    uint32_t resets;  // Those of them that kReset asks for.
+    uint32_t resets;  // Those of them that the reset mask asks for.
   };
 
   template <bool kTotal>
@@ -59,7 +60,7 @@ class Walker {
       is_narrow &= Form::template is_ordinary<kTotal>(narrow);
     }
 
-    // The caller has seen to a segment that starts at `begin`.
+    // The caller handles a segment that starts at `begin`.
     starts &= ~(StepMask{1} << begin);
     int step = begin;
     const auto take_batches = [&](auto& state) {
@@ -94,7 +95,8 @@ class Walker {
         }
         take<Wide, kTotal, 1>(step, restarts, wide);
         if constexpr (!kIsWide && !kTotal && Op::kInputs == 1) {
-          // This output comes before the element that was not ordinary, so it keeps its bits.
+          // An exclusive output does not depend on the element that was not ordinary, so it comes
+          // from the float32 state, as it would have without that element.
           if (is_narrow && arguments_.exclusive)
             write(step, Form::project(arguments_.op, narrow, {}));
         }
@@ -159,7 +161,8 @@ class Walker {
         }
       }
     };
-    // The usual case gets code without selections. All threads make the same choice.
+    // The usual case, with no restarts, gets its own code without selects. All threads take the
+    // same branch.
     const bool exclusive = !kTotal && !Op::kWritesPositions && arguments_.exclusive;
     constexpr bool kUsual = !kTotal && kIsUsuallyExclusive<F>;
     if (kCount == 1 || exclusive != kUsual || has_restarts()) {

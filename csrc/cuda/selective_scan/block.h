@@ -1,6 +1,8 @@
-// What a block of the selective scan's kernels holds. It takes adjacent columns of one row and one
-// group through time. A team of threads shares each column's states, four to a thread, in
-// registers. The operands pass through shared memory, a chunk of steps at a time.
+// What a block of the selective scan's kernels holds. A column is one element of x, followed
+// through time, with its states. A block takes adjacent columns of one batch row and one group of
+// heads, which share B and C. The threads that share a column's states are its team, and each holds
+// four states in registers. The operands pass through shared memory, a chunk of time steps at a
+// time.
 //
 // A sum over a column's states is taken within each thread and then over the team, in order. Only
 // the state size decides that order, so the bits do not depend on how time or the batch is cut.
@@ -23,7 +25,7 @@ TORCH_EXT_HOST_DEVICE constexpr T least(T a, T b) {
   return a < b ? a : b;
 }
 
-// How columns are dealt to blocks. All but the counts of blocks are powers of two.
+// How columns are divided among blocks. All fields but the counts of blocks are powers of two.
 struct Geometry {
   explicit Geometry(const SelectiveScanPlan& plan) {
     while (team * kThreadStates < plan.states) team *= 2;
@@ -36,7 +38,7 @@ struct Geometry {
   }
 
   int team = 1, threads, columns;
-  int states;  // With padding.
+  int states;  // Per column, padded to fill the team.
   int64_t group_blocks, blocks;
 };
 
@@ -52,7 +54,7 @@ class Segments {
     return offset < 0 ? 0 : least(offset, plan_.length);
   }
 
-  // The last that begins at or before `step`.
+  // The last segment that begins at or before `step`.
   TORCH_EXT_DEVICE int64_t at(int64_t step) const {
     int64_t low = 0, high = plan_.segments - 1;
     while (low < high) {
@@ -62,7 +64,7 @@ class Segments {
     return low;
   }
 
-  // The block's threads share the work.
+  // Asserts that the offsets are valid. The block's threads share the work.
   TORCH_EXT_DEVICE void assert_valid() const {
     if (!plan_.offsets) return;
     for (int64_t i = thread_index(); i <= plan_.segments; i += thread_count()) {
@@ -78,7 +80,7 @@ class Segments {
   const SelectiveScanPlan& plan_;
 };
 
-// Some steps of the chunk that starts at `chunk`, as in a range.
+// The steps range(begin, end, stride), counted from step `chunk`, where their chunk starts.
 struct Steps {
   int64_t chunk;
   int begin, end, stride;
@@ -135,8 +137,9 @@ struct Column {
   }
 };
 
-// A thread has two roles. It computes some states of the column `own`, and it moves every team-th
-// step of the column `moved` between memory and shared memory, where its neighbours are adjacent.
+// A thread has two roles. It computes some states of the column `own`. It also copies every team-th
+// step of the column `moved` between global and shared memory; adjacent threads copy adjacent
+// columns, so that their accesses coalesce.
 template <typename T, bool kDecayPerState>
 class Block {
  public:
@@ -163,28 +166,28 @@ class Block {
     for (T& A : rate.item) A = selective::rate_of(A);
   }
 
-  // Of the arrays that the constructor takes.
+  // The total size of the shared-memory arrays that the constructor allocates.
   static int shared_elements(const Geometry& geometry, int chunk_steps) {
     return chunk_steps * 2 * (geometry.states + geometry.columns) + (chunk_steps + 3) / 4 * 4;
   }
 
-  // The next array in shared memory.
+  // Allocates the next `count` elements of shared memory.
   TORCH_EXT_DEVICE T* take(int count) { return (free_ += count) - count; }
 
   const SelectiveScanPlan& plan;
   const Geometry& geometry;
   const int64_t number;
   Column own, moved;
-  int member;  // Of the team.
+  int member;  // The thread's index in its team.
   int first_moved_step;
-  int real_states;  // How many of the thread's states are not padding, if fewer than all.
-  States<T> rate;
+  int real_states;  // The thread's state k is padding unless k < real_states.
+  States<T> rate;   // A, in the units that selective::decay takes.
 
   T *B, *C;   // [step][state]
   T *x, *dt;  // [step][column]
   T* resets;  // [step]: 0 or 1.
 
-  // Fills those arrays. The caller puts a barrier on each side.
+  // Fills those arrays with `steps` steps from `first`. The caller puts a barrier on each side.
   TORCH_EXT_DEVICE void stage(int64_t first, int steps) const {
     stage_columns(x, plan.x, first, steps);
     stage_columns(dt, plan.dt, first, steps);
@@ -251,7 +254,7 @@ class Block {
     return h;
   }
 
-  // To a contiguous operand of type T, unless it is absent.
+  // Writes or adds the thread's states to a contiguous operand of type T, unless that is absent.
   TORCH_EXT_DEVICE void write_states(const Operand& operand, int64_t segment, const States<T>& h,
                                      bool adds) const {
     if (!operand.data || !own.exists) return;
@@ -298,7 +301,7 @@ class TeamSums {
 
   TORCH_EXT_DEVICE void put(int step, T term) const { own_[step * geometry_.columns] = term; }
 
-  // After a barrier.
+  // The sum of a column's terms. A barrier must come between put() and this.
   TORCH_EXT_DEVICE T total(int step, int column) const {
     const T* term = terms_ + step * geometry_.columns + column;
     T sum = *term;
@@ -321,12 +324,12 @@ void with_variant(const SelectiveScanPlan& plan, Visit visit) {
   plan.state_dtype == DType::Float32 ? with_type(Tag<float>{}) : with_type(Tag<double>{});
 }
 
-// Steps from `first` to `last`, and where the states before and among them are kept. Both arrays
-// are of the kind that Block::entry reads.
+// The time steps that one launch covers, from `first` up to `last`. Both arrays hold every thread's
+// states, in the layout that Block::entry reads.
 struct Stretch {
   int64_t first, last;
-  void* start = nullptr;        // For a segment that began before `first`.
-  void* checkpoints = nullptr;  // If not null, takes the states before every interval-th step.
+  void* start = nullptr;        // The states before `first`, if a segment began earlier.
+  void* checkpoints = nullptr;  // If not null, gets the states before every interval-th step.
   int interval = 0;             // A power of two that divides `first`.
 };
 

@@ -1,4 +1,4 @@
-// Connects a kernel to torch. A family's .cpp file is one line:
+// Connects a kernel to torch. Each op's .cpp file in this folder is one line:
 //
 //   const auto registered = register_kernel<ScanPlan, launch_scan>();
 #pragma once

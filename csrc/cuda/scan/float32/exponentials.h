@@ -45,10 +45,12 @@ struct FloatExponentials {
   float sum, level;
   bool is_ordinary = true;
 
-  // Larger sums would make it matter that ratios underflow.
+  // The largest ordinary sum. With a larger one, a ratio that underflows to zero would change the
+  // result.
   static constexpr float kMost = 0x1p40f;
 
-  // Picks a level that is a float, and on which the sum is near one.
+  // Converts from float64. It picks a level that a float holds exactly, and at which the sum is
+  // near one.
   static TORCH_EXT_DEVICE FloatExponentials of(Exponentials<double> x) {
     const auto level = float(multiply_add(exponent_of(magnitude(x.sum)), kLn2High, x.level));
     const double gap = x.level == level ? 0 : clamp(x.level - level, -700, 700);

@@ -1,8 +1,8 @@
 // The float32 form of each real operator, for results of 32 bits or fewer. Besides what form.h
 // lists, each converts its state from and to the operator's, which happens about once in a run:
 //
-//   narrow(wide)           which is ordinary if the float32 loop can start from it
-//   widen<kTotal>(state)
+//   narrow(wide)           to float32; the result is ordinary if the loop can start from it
+//   widen<kTotal>(state)   back to the operator's own state
 //
 // An operator that has no form here is walked in float64.
 #pragma once
@@ -201,8 +201,8 @@ struct Float32SoftmaxCorrection : Float32ExponentialSum {
   }
 };
 
-// What a recurrence does not use costs nothing, since each of these has its own kernel. The last
-// takes weights that are doubles, in either form.
+// Each use has its own kernel, so a recurrence pays nothing for the options that it does not use.
+// kAny is for a weighted one that is also transposed, or whose weights are float64.
 enum class RecurrenceUse { kPlain, kTransposed, kWeighted, kAny };
 
 template <RecurrenceUse kUse>
@@ -255,7 +255,8 @@ struct Float32Recurrence {
   }
 };
 
-// The case that a form's loop is fastest for. Derivatives of inclusive scans are exclusive.
+// Whether a form's fastest loop is the one for exclusive scans. Derivatives of inclusive scans are
+// exclusive.
 template <typename Form>
 constexpr bool kIsUsuallyExclusive = false;
 template <RecurrenceUse kUse>

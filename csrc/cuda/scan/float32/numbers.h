@@ -28,7 +28,8 @@ struct SplitSum {
   }
 };
 
-// high + low, where low is zero unless the gate was a double, as a Python number is.
+// A recurrence's multiplier, as high + low. `low` is zero unless the gate was a double, as a Python
+// number is.
 struct Gate {
   float high, low;
 
@@ -57,9 +58,9 @@ struct CheckedFloat {
   }
 };
 
-// (mantissa + error) * 4^exponent: Scaled, in floats. `error` gathers what the multiplications
-// have rounded away, or a line's error would grow with the number of its runs. Where nothing reads
-// it, the compiler leaves it out.
+// (mantissa + error) * 4^exponent: the float32 form of Scaled (math/scaled.h). `error` gathers what
+// the multiplications have rounded away; without it, a line's error would grow with the number of
+// its runs. Where nothing reads it, the compiler leaves it out.
 struct ScaledFloat {
   float mantissa, error = 0;
   int exponent = 0;
@@ -79,14 +80,14 @@ struct ScaledFloat {
     return {bit_cast<float>(size | (high & kSign)), 0, power >> 1, field != 0x7ff};
   }
 
-  // An exponent this far out stays beyond the range of doubles for the rest of a run.
+  // Clamping the exponent loses nothing: from 2^20, no run brings it back to the range of doubles.
   static TORCH_EXT_DEVICE ScaledFloat of(Scaled<double> x) {
     return of(x.mantissa, int(clamp(x.exponent, -0x1p20, 0x1p20)));
   }
 
   template <bool kWithError>
   TORCH_EXT_DEVICE Scaled<double> widened() const {
-    // Adding a zero would lose the sign of another.
+    // Adding a zero error would turn a mantissa of -0 into +0.
     return {kWithError && error != 0 ? double{mantissa} + error : mantissa, double(2 * exponent)};
   }
 

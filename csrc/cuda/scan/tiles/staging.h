@@ -6,7 +6,8 @@
 
 namespace torch_ext::gpu {
 
-// An operand's tile in both memories. The block's threads take its units in turn.
+// One operand's part of a tile, in global and in shared memory. The block's threads share out the
+// units (see Image) in which it is copied.
 class StagedTile {
  public:
   TORCH_EXT_DEVICE StagedTile(const Tiling& tiling, const Tile& tile, int role)
@@ -14,12 +15,14 @@ class StagedTile {
         image_(tiling.image[role]),
         global_(tile.first_line(tiling, role) + tile.first[kAlong] * image_.stride[kAlong]) {}
 
-  // From Image::offset to the first element, which keeps its alignment.
+  // Bytes from Image::offset to the first element, so that the element has the same alignment in
+  // shared memory as in global memory.
   TORCH_EXT_DEVICE int shift() const {
     return image_.element_step == 0 ? misalignment(global_) : 0;
   }
 
-  // Loads are only started.
+  // Copies to shared memory if kLoad, and otherwise back. Loads may be under way until
+  // finish_copies().
   template <bool kLoad>
   TORCH_EXT_DEVICE void copy() const {
     if (image_.is_simple && strip_bytes() % kVectorBytes == 0) {
@@ -54,7 +57,7 @@ class StagedTile {
     return tile_.count_on(image_.strip_axis) * image_.strip_unit;
   }
 
-  // An element, or four bytes of a larger one.
+  // Calls visit(Tag<T>{}), where T is an unsigned integer of an element's size, up to four bytes.
   template <typename Visit>
   TORCH_EXT_DEVICE void with_word_type(Visit visit) const {
     if (image_.element_bytes >= 4) return visit(Tag<uint32_t>{});
@@ -102,7 +105,8 @@ class StagedTile {
     const int count = strips * image_.units.value();
     const int shared = image_.offset + (kIsSimple ? 0 : shift());
 
-    // Returns whether there is a whole unit to copy. A part of one is copied here.
+    // Sets `place`, and returns whether the caller should copy a whole unit there. If only a part
+    // of the unit may be copied, this copies that part itself.
     const auto find = [&](int unit, Place& place) {
       int plane = unit;
       int at = image_.units.split(plane) * int(sizeof(Unit));
@@ -138,7 +142,7 @@ class StagedTile {
       }
     };
 
-    // A plain load holds up the thread when it is used, so several are started first.
+    // A synchronous load stalls the thread when its value is used, so several are started first.
     constexpr int kLoads = kLoad && !can_start_copy(sizeof(Unit)) ? 4 : 1;
     TORCH_EXT_NOT_UNROLLED
     for (int unit = thread_index(); unit < count; unit += kLoads * thread_count()) {
@@ -167,7 +171,7 @@ class StagedTile {
   char* global_;
 };
 
-// All operands of a tile. The loops over roles are not unrolled, since a copy takes much code.
+// All operands of a tile. The loops over them are not unrolled, since a copy takes much code.
 class StagedOperands {
  public:
   // Starts to copy the inputs to shared memory.
@@ -202,7 +206,7 @@ class StagedOperands {
 
   const Tiling& tiling_;
   const Tile& tile_;
-  uint32_t shifts_ = 0;  // Four bits for each role.
+  uint32_t shifts_ = 0;  // Each operand's StagedTile::shift(), in four bits per ScanPlan::Role.
 };
 
 }  // namespace torch_ext::gpu

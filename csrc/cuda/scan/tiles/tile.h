@@ -1,4 +1,4 @@
-// Where a block's tile lies.
+// Where a block's tile lies in the whole scan. tiling.h defines tiles, their axes and layers.
 #pragma once
 
 #include "cuda/scan/tiles/tiling.h"
@@ -27,7 +27,7 @@ class Tile {
     others_ = rest;
   }
 
-  // The tile's first line in an operand, at position zero of the whole scan.
+  // The address in an operand of position zero of the tile's first line.
   TORCH_EXT_DEVICE char* first_line(const Tiling& tiling, int role) const {
     const Image& image = tiling.image[role];
     char* address =

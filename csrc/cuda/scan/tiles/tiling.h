@@ -1,12 +1,13 @@
 // How a scan is cut into tiles, one for each block. The host decides; the kernel only follows.
 //
-// A tile is a box with three axes: along the scanned lines, and two across them. The inner one is
-// that on which neighbouring lines lie closer in memory than a line's own positions do; it has one
-// line where there is no such axis. Each thread takes a run: consecutive positions of one line.
+// A line is the elements along the scanned axis. A tile is a box with three axes: one along the
+// lines, and two across them. On the inner axis, neighbouring lines lie closer in memory than a
+// line's own positions do; its extent is 1 if the tensor has no such axis. Each thread takes a run:
+// consecutive positions of one line. Typical tiles, as inner x along x outer:
 //
 //   rows, or one long line     1 x positions x several lines, or 1 x positions x 1
-//   a narrow outer axis        all inner lines x positions x 1
-//   a wide outer axis          a strip of inner lines x positions x 1
+//   a few columns              all columns x positions x 1
+//   many columns               some adjacent columns x positions x 1
 #pragma once
 
 #include "cuda/divisor.h"
@@ -24,7 +25,7 @@ constexpr int kVectorBytes = 16;
 // shape.
 struct Image {
   char* data;  // Null if the scan has no such operand.
-  char* end;   // Of all the operand's memory.
+  char* end;   // The end of the whole operand's memory.
   DType dtype;
   int8_t element_bytes;
 
@@ -44,13 +45,13 @@ struct Image {
     int pitch;
     int64_t stride;
   } loop[2];                 // Rows, then planes.
-  Divisor<int> units, rows;  // The most that a strip has, and that a plane has.
-  int rows_at_once;          // How many whole strips the threads cover, and at least one.
-  bool is_simple;            // Whether there is one plane, of strips that start on a vector.
+  Divisor<int> units, rows;  // The most units in a strip, and the most rows in a plane.
+  int rows_at_once;          // How many whole strips the threads copy at once; at least one.
+  bool is_simple;            // Whether there is one plane, of contiguous and aligned strips.
 };
 
-// The dimensions that are no axis of a tile. Each at least doubles the number of tiles, which is
-// below 2^31. A whole Layout would not fit a kernel's arguments.
+// The tensor's dimensions other than a tile's three axes. Each at least doubles the number of
+// tiles, which is below 2^31, so kMax suffices. A whole Layout would not fit a kernel's arguments.
 struct OtherDims {
   static constexpr int kMax = 30;
   int dims;
@@ -83,14 +84,15 @@ struct Tiling {
 
   // kInitial and kFinal stay in global memory, and have only data, a dtype and strides.
   Image image[ScanPlan::kRoles];
-  // The roles that are in shared memory: first those that are read, then those that are written.
+  // The ScanPlan::Role of each operand in shared memory: first those that are read, then those that
+  // are written.
   int8_t staged[ScanPlan::kRoles];
   int read_count, staged_count;
   OtherDims others;
 };
 
-// Where node i of the tree lies. The gaps spread nodes that are a power of two apart over the
-// banks of shared memory.
+// The index in shared memory of node i of the tree (tree.h). The gaps spread nodes that are a power
+// of two apart over the banks of shared memory.
 TORCH_EXT_HOST_DEVICE constexpr int padded_index(int i) { return i + (i >> 4); }
 
 void plan_tiling(const ScanPlan& plan, int node_bytes, const Hardware& hardware, Tiling& tiling);

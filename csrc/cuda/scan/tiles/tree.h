@@ -1,10 +1,10 @@
-// From the total of each run to the total of all runs before it, in one fixed order.
+// Computes each run's prefix, the total of all runs before it in its line, in one fixed order.
 //
 // Number a line's runs from zero. Node i totals the 2^k runs that end at run i, where 2^k is the
 // largest power of two that divides i + 1, as a perfect binary tree (Fenwick, 1994). The prefix of
 // run i folds, from left to right, one node for each bit that is set in i.
 //
-// That order knows nothing of tiles. A tile holds a power of two of each line's runs, so the low
+// That order does not depend on tiles. A tile holds a power of two of each line's runs, so the low
 // bits of i name nodes of its own, and the high bits name the last nodes of earlier tiles. Any
 // shape of tile therefore gives the same bits. And since a tile publishes its node before it asks
 // for its prefix, waits form chains of logarithmic length, never one through all tiles.
@@ -21,8 +21,8 @@ struct Node {
   using State = typename Op::State;
 
   State state;
-  // Whether a line or segment starts within, so that nothing earlier counts. After a bool there
-  // would be padding, and nvcc would copy nodes byte by byte.
+  // Whether a line or segment starts within the node's runs, so that nothing earlier counts. It is
+  // not a bool, because the padding after one would make nvcc copy nodes byte by byte.
   int64_t restarts;
 
   friend TORCH_EXT_DEVICE Node join(const Node& first, const Node& then) {
@@ -31,8 +31,8 @@ struct Node {
   }
 };
 
-// Joins a node to the total of a line so far. Nothing is ever put before the result, so where it
-// is a function of an earlier state, the arithmetic for its gate is left out.
+// Joins a node to the total of a line so far. Nothing is ever joined before the result, so a
+// Recurrence's gate, which would multiply an earlier state, need not be computed.
 template <typename Op>
 TORCH_EXT_DEVICE Node<Op> extend(const Node<Op>& prefix, const Node<Op>& then) {
   Node<Op> result = join(prefix, then);
@@ -42,8 +42,9 @@ TORCH_EXT_DEVICE Node<Op> extend(const Node<Op>& prefix, const Node<Op>& then) {
   return result;
 }
 
-// A node in global memory. Each word has 32 bits of the state beside a tag that says it is
-// written, so a reader needs no fence, and no second trip to memory.
+// A node in global memory, through which a tile passes a total to later tiles. Each word has 32
+// bits of the state beside a tag that says it is written, so a reader needs no fence, and no second
+// trip to memory.
 template <typename Op>
 class Mailbox {
  public:
@@ -84,8 +85,9 @@ class Mailbox {
   alignas(16) uint64_t word_[kWords];
 };
 
-// All threads of a block use it together. Joins are done in float64 by as few warps as possible,
-// since a warp pays for an instruction in full however few of its threads take part.
+// The tree's nodes for one tile, in shared memory. All threads of a block must call prefix(). Joins
+// are done in float64 by as few warps as possible, since a warp pays for an instruction in full
+// however few of its threads take part.
 //
 // Entry p of a line is the node that ends with the line's p-th run in the tile, counted from one.
 // Sweeping down replaces it by the total of the line so far. Entry 0 is that of all earlier tiles.
@@ -104,7 +106,7 @@ class Tree {
   }
 
   // Takes the total of this thread's run, and returns that of all runs before it. `line` and `run`
-  // count within the tile. A thread that has no slot passes a line beyond the tile's.
+  // count within the tile. A thread that has no run passes a line beyond the tile's.
   TORCH_EXT_DEVICE State prefix(int line, int run, const Node<Op>& total) const {
     const bool has_slot = line < tiling_.tile_lines.value();
     if (has_slot) entry(line, run + 1) = total;
@@ -129,7 +131,7 @@ class Tree {
   }
   TORCH_EXT_DEVICE Node<Op>& entry(int p) const { return entry(line_, p); }
 
-  // Turns entries 1 to `count` from leaves into nodes. Waits before and after.
+  // Turns entries 1 to `count` from leaves into nodes. It starts and ends with a barrier.
   TORCH_EXT_DEVICE void sweep_up(int count) const {
     TORCH_EXT_NOT_UNROLLED
     for (int half = 1;; half *= 2) {
@@ -149,8 +151,8 @@ class Tree {
     }
   }
 
-  // Posts this tile's node for later tiles, and totals the earlier ones in entry 0. Both borrow
-  // the other entries, which wait in registers.
+  // Posts this tile's node for later tiles, and totals the earlier ones in entry 0. Both overwrite
+  // the other entries, which are saved in registers meanwhile.
   TORCH_EXT_DEVICE void exchange() const {
     const bool is_worker = worker_ < runs();
     const Node<Op> kept = entry(is_worker ? worker_ + 1 : 1);
@@ -160,7 +162,8 @@ class Tree {
     barrier();
   }
 
-  // For this line's total over `size` layers, the last of which is `back` before this tile's.
+  // The mailbox for this line's total over `size` layers, the last of which is `back` layers before
+  // this tile's.
   TORCH_EXT_DEVICE Mailbox<Op>& mailbox(int back, int size) const {
     const int layer = layer_ - back;
     // A fan-in of two posts only a tile's largest node. Otherwise, number all nodes in order.
@@ -189,7 +192,8 @@ class Tree {
     if (worker_ == 0) mailbox(0, size).post(node);
   }
 
-  // There is a node for each bit set in the layer's number. A line's workers wait for one each.
+  // Totals the earlier tiles in entry 0. They are covered by one node for each bit that is set in
+  // the layer's number, and each of a line's workers waits for one of those.
   TORCH_EXT_DEVICE void gather_earlier_tiles() const {
     TORCH_EXT_NOT_UNROLLED
     for (int left = __builtin_popcount(layer_);; left -= runs()) {
@@ -215,7 +219,8 @@ class Tree {
   const Tiling& tiling_;
   Mailbox<Op>* mailboxes_;
   int tile_, layer_;
-  // Within the tree a thread works on line `line_`, whichever line its own run is in.
+  // Within the tree a thread is worker number `worker_` of line `line_`, whichever line its own run
+  // is in.
   int worker_, line_;
 };
 
