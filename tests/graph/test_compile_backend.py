@@ -68,7 +68,8 @@ def test_products_and_log_sums_get_our_derivatives():
     x[2] = 0
     results, called = scans_called(with_gradient(compiled(model)), x, weights)
     assert_close(results, with_gradient(model)(x, weights))
-    ours = ("cumprod", "logcumsumexp", "_recurrence", "_softmax_sum")
+    derivatives = ("_wide_cumprod", "_recurrence", "_softmax_correction", "_softmax_sum")
+    ours = ("cumprod", "logcumsumexp", *derivatives)
     assert called == {f"torch_ext::{name}" for name in ours}
 
 

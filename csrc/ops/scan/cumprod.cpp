@@ -35,7 +35,8 @@ struct Cumprod : ScanOp {
   // The product of all the factors before each. It is kept wide, because later factors may bring a
   // derivative back from where a narrower dtype would have lost it.
   Tensor product_before(const ScanCall& call, const Tensor& x) const {
-    return scan_like(call, kWideCumprod, ScanForm::Exclusive, {x, {}, {}, call.initial()}).values;
+    const ScanOp& op = wide_type(x) == state_type(x.scalar_type()) ? kWideCumprod : kCumprod;
+    return scan_like(call, op, ScanForm::Exclusive, {x, {}, {}, call.initial()}).values;
   }
 };
 
@@ -44,7 +45,7 @@ struct WideCumprod : Cumprod {
   using Cumprod::Cumprod;
 
   at::ScalarType result_type(const ScanCall& call) const override {
-    return wide_type(call.tensors[0]);
+    return state_type(call.tensors[0].scalar_type());
   }
 };
 
