@@ -85,6 +85,7 @@ void reduce_ranks_into(const at::Tensor& x, Text op, double factor, const at::Te
   if (x.is_meta()) return;
   if (out.is_contiguous() && !out.is_alias_of(x) && is_plain_memory(out) && is_plain_memory(x) &&
       !DeviceKernel<ReducePlan>::falls_back_to_cpu(x.device())) {
+    out.unsafeGetTensorImpl()->bump_version();
     run(x, op, factor, out);
   } else {
     out.copy_(reduce_ranks(x.resolve_conj().resolve_neg(), op, factor));
