@@ -140,6 +140,42 @@ def test_destroy_completes_the_future_of_a_pending_send(rank):
         dist.recv(x, 0)
 
 
+@on_ranks(2)
+def test_destroy_waits_for_a_send_that_a_callback_starts(rank):
+    x, answering = values(COUNTS[-1]), threading.Event()
+
+    def answer(future):
+        answering.set()
+        time.sleep(0.2)
+        dist.isend(x, 1)
+
+    if rank == 0:
+        dist.irecv(values(1), 1).get_future().then(answer)
+        dist.barrier()
+        answering.wait()
+        dist.destroy_process_group()
+    else:
+        dist.barrier()
+        dist.send(values(1), 0)
+        received = torch.zeros_like(x)
+        dist.recv(received, 0)
+        assert torch.equal(received, x)
+
+
+@on_ranks(2, timeout=20)
+def test_the_callback_of_a_status_may_wait_on_its_own_call(rank):
+    x = torch.ones(1)
+    for start in (
+        lambda: dist.all_reduce(x, async_op=True),
+        lambda: dist.isend(x, 0) if rank else dist.irecv(x, 1),
+    ):
+        time.sleep(0.1 * rank)
+        work = start()
+        work.get_future()
+        assert work.get_future_result().then(lambda _, work=work: work.wait()).wait()
+    assert x == 2
+
+
 @on_ranks(*LAYOUTS, timeout=20)
 def test_destroy_gives_up_messages_that_no_rank_will_match(rank):
     send, receive = dist.isend(values(COUNTS[-1]), 1 - rank), dist.irecv(values(1), 1 - rank, tag=1)

@@ -33,9 +33,11 @@ void drain(JobQueue& queue, Communicator& communicator, Clock::duration limit) {
       }
     }
   };
+  // The callbacks of messages may start collectives, and those of either may start messages.
   drain_collectives();
-  communicator.point_to_point().drain(limit);
-  drain_collectives();  // Those that the messages' callbacks have started.
+  for (bool was_busy = true; was_busy; drain_collectives()) {
+    was_busy = communicator.point_to_point().drain(limit);
+  }
 }
 
 }  // namespace

@@ -36,6 +36,7 @@ class Outcome {
     std::unique_lock lock(mutex_);
     if (std::exchange(is_set_, true)) return;
     error_ = std::move(error);
+    setter_ = std::this_thread::get_id();
     const auto futures = futures_;
     lock.unlock();
     for (FutureKind kind : {kStatus, kOutputs}) {
@@ -45,6 +46,7 @@ class Outcome {
 
   bool is_set() const {
     const std::lock_guard lock(mutex_);
+    if (setter_ == std::this_thread::get_id()) return true;  // A callback may wait on its own call.
     return futures_[kOutputs] ? futures_[kOutputs]->completed() : is_set_;
   }
 
@@ -71,6 +73,7 @@ class Outcome {
   const std::vector<at::Tensor> outputs_;
   mutable std::mutex mutex_;
   bool is_set_ = false;
+  std::thread::id setter_;
   std::exception_ptr error_;
   std::array<FuturePointer, 2> futures_;
 };

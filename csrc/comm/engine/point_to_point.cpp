@@ -238,7 +238,7 @@ bool PointToPoint::request_callback(PendingOperation& operation, bool has_future
   return true;
 }
 
-void PointToPoint::drain(Clock::duration limit) {
+bool PointToPoint::drain(Clock::duration limit) {
   const auto oldest = [&](bool closing) {
     const Locked locked(*this);
     progress();
@@ -247,7 +247,9 @@ void PointToPoint::drain(Clock::duration limit) {
     return std::static_pointer_cast<PendingOperation>(pending.empty() ? nullptr : pending.front());
   };
   const bool limited = limit != Clock::duration::max();
+  bool was_busy = callbacks_->load() > in_callback;
   while (const auto operation = oldest(true)) {
+    was_busy = true;
     if (!limited) {
       wait(*operation);
     } else if (!wait(*operation, std::chrono::ceil<Timeout>(limit))) {
@@ -257,7 +259,9 @@ void PointToPoint::drain(Clock::duration limit) {
     if (operation->done.load()) operation->on_done();
   }
   oldest(false);
-  while (callbacks_->load() > in_callback) std::this_thread::sleep_for(kHelperDelay);
+  for (; callbacks_->load() > in_callback; was_busy = true)
+    std::this_thread::sleep_for(kHelperDelay);
+  return was_busy || oldest(false);
 }
 
 // With the mutex held.

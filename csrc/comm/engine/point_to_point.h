@@ -54,7 +54,8 @@ class PointToPoint {
 
   // Fails the receives that have no message, and waits for all other operations and for callbacks.
   // If an operation takes longer than `limit`, this breaks the group.
-  void drain(Clock::duration limit);
+  // Returns whether there was any, in which case a callback may have started more.
+  bool drain(Clock::duration limit);
 
  private:
   class Locked;
