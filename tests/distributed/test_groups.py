@@ -14,25 +14,33 @@ from ranks import on_ranks
 from torch_ext._compat.process_groups import flight_recorder_follows_backends
 
 
-def threads_and_switches():
+def count_switches():
     statuses = [path.read_text() for path in Path("/proc/self/task").glob("*/status")]
-    switches = [text.split("\nvoluntary_ctxt_switches:")[1].split()[0] for text in statuses]
-    return len(statuses), sum(map(int, switches))
+    return sum(int(text.split("\nvoluntary_ctxt_switches:")[1].split()[0]) for text in statuses)
+
+
+def idle_wake_ups_per_second():
+    start, before = time.monotonic(), count_switches()
+    time.sleep(0.5)
+    return (count_switches() - before) / (time.monotonic() - start)
 
 
 @on_ranks(2)
 def test_threads_and_idle_wake_ups_do_not_grow_with_the_groups(rank):
-    x = torch.ones(3)
+    # Libraries that other tests have loaded start threads of their own in a forked rank.
+    x, wake_ups, threads = (
+        torch.ones(3),
+        idle_wake_ups_per_second(),
+        len(os.listdir("/proc/self/task")),
+    )
     for group in [dist.new_group() for _ in range(100)]:
         dist.all_reduce(x, dist.ReduceOp.MAX, group, async_op=True).wait()
         dist.send(x, 1, group) if rank == 0 else dist.recv(x, 0, group)
     deadline = time.monotonic() + 10
-    while len(os.listdir("/proc/self/task")) > 2 and time.monotonic() < deadline:
+    while len(os.listdir("/proc/self/task")) > threads and time.monotonic() < deadline:
         time.sleep(0.1)
-    start, (threads, before) = time.monotonic(), threads_and_switches()
-    time.sleep(0.5)
-    assert threads == 2
-    assert threads_and_switches()[1] - before < 40 * (time.monotonic() - start)
+    assert len(os.listdir("/proc/self/task")) <= threads
+    assert idle_wake_ups_per_second() < wake_ups + 40
 
 
 @on_ranks(4, "1x2x2")

@@ -24,7 +24,7 @@ def scans_called(function, *inputs):
     with profile(activities=[ProfilerActivity.CPU]) as recording:
         result = function(*inputs)
     names = {event.name for event in recording.events()}
-    words = ("cum", "gcd", "flip", "_recurrence", "_softmax_sum")
+    words = ("cum", "gcd", "flip", "_recurrence", "_softmax")
     ops = {n for n in names if n.startswith(("aten::", "torch_ext::")) and "backward" not in n}
     return result, {name for name in ops if any(word in name for word in words)}
 
