@@ -134,13 +134,14 @@ def interfaces(
 ) -> Iterator[Result]:
     a, b, out = (draw_values(rng, torch.int64, 7, 4, elements // 4) for _ in range(3))
     ours, op, number = torch_ext.gcd, torch.ops.torch_ext.gcd, torch.tensor(60)
+    aten = torch.ops.aten.gcd
     plain, into = partial(torch.gcd, a, b), partial(torch.gcd, a, b, out=out)
     calls = {
         "torch_ext": (partial(ours, a, b), plain),
         "torch_ext with out": (partial(ours, a, b, out=out), into),
         "torch_ext with an int": (partial(ours, a, 60), partial(torch.gcd, a, number)),
-        "torch.ops": (partial(op, a, b), plain),
-        "torch.ops with out": (partial(op, a, b, out=out), into),
+        "torch.ops": (partial(op, a, b), partial(aten, a, b)),
+        "torch.ops with out": (partial(op, a, b, out=out), partial(aten, a, b, out=out)),
         "vmap": tuple(partial(torch.vmap(f), a, b) for f in (ours, torch.gcd)),
     }
     if not settings.quick:

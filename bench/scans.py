@@ -89,9 +89,10 @@ def backward(
 
 def small_calls(group: str, settings: Settings, rng: random.Random) -> Iterator[Result]:
     x, out = torch.rand(16), torch.empty(16)
-    for case, ours in {"torch_ext": torch_ext, "torch.ops": torch.ops.torch_ext}.items():
+    pairs = {"torch_ext": (torch_ext, torch), "torch.ops": (torch.ops.torch_ext, torch.ops.aten)}
+    for case, modules in pairs.items():
         for suffix, options in {"": {}, " with out": {"out": out}}.items():
-            calls = [partial(module.cumsum, x, 0, **options) for module in (ours, torch)]
+            calls = [partial(module.cumsum, x, 0, **options) for module in modules]
             result = race(group, case + suffix, calls[0], {"torch": calls[1]})
             yield dataclasses.replace(result, rival=False)
 
