@@ -21,12 +21,12 @@ def test_the_private_names_are_still_there():
     run_ranks(1, main)
 
 
-@pytest.mark.skipif(TORCH < (2, 16), reason="this torch may lack the hook")
+@pytest.mark.skipif(TORCH < (2, 15), reason="this torch lacks the hook")
 def test_the_flight_recorders_hook_is_still_there():
     assert process_groups.flight_recorder_follows_backends()
 
 
-@pytest.mark.skipif(TORCH >= (2, 16), reason="this torch needs no workaround")
+@pytest.mark.skipif(TORCH >= (2, 14), reason="this torch needs no workaround")
 def test_torch_still_refuses_other_backends_a_sequence_number():
     def main():
         with pytest.raises(RuntimeError, match="does not yet support sequence numbers"):

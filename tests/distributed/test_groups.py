@@ -12,6 +12,7 @@ import torch.distributed as dist
 from ranks import on_ranks
 
 from torch_ext._compat.process_groups import flight_recorder_follows_backends
+from torch_ext._compat.version import TORCH
 
 
 def count_switches():
@@ -96,13 +97,14 @@ def test_the_flight_recorder_tells_finished_calls_from_pending_ones(rank):
         dump = torch._C._distributed_c10d._dump_fr_trace_json(backend="torch_ext")
         return [(each["profiling_name"], each["state"]) for each in json.loads(dump)["entries"]]
 
-    x = torch.ones(3)
+    # Torch 2.15 does not ask a call's Work how it ended.
+    x, ended = torch.ones(3), "scheduled" if TORCH == (2, 15) else "completed"
     dist.all_reduce(x)
     dist.broadcast(x, 0, async_op=True).get_future().wait()
     if rank == 0:
         work = dist.irecv(x, 1)
-        assert [state for _, state in states()] == ["completed", "completed", "scheduled"]
+        assert [state for _, state in states()] == [ended, ended, "scheduled"]
         assert states()[0][0] == "torch_ext:all_reduce"
     dist.barrier()
     work.wait() if rank == 0 else dist.send(x, 0)
-    assert [state for _, state in states()] == ["completed"] * 4
+    assert [state for _, state in states()] == [ended] * 4

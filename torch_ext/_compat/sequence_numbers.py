@@ -4,7 +4,7 @@ The group's method refuses all but torch's own backends without asking them, tho
 of a backend has the method too. `install` wraps it, with a wrapper that answers only where torch
 has raised.
 
-Needed for: torch 2.11 to 2.15.
+Needed for: torch 2.11 to 2.13.
 """
 
 from typing import Any
@@ -30,5 +30,5 @@ def _sequence_number(group: Any) -> int:
 
 
 def install() -> None:
-    if TORCH < (2, 16):
+    if TORCH < (2, 14):
         _group_class._get_sequence_number_for_group = _sequence_number
