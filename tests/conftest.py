@@ -35,6 +35,8 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     every, counts = config.getoption("every"), collections.defaultdict(itertools.count)
     items[:] = [item for item in items if next(counts[item.path]) % every == 0]
+    # With a GPU build of torch, a process that has run a backward pass cannot fork ranks that do.
+    items.sort(key=lambda item: item.path.parent.name not in ("distributed", "frameworks"))
     for item in items:
         for family in ("gcd", "scan", "selective_scan"):
             if item.path.name.startswith(f"test_{family}") and family not in build_info.families:
