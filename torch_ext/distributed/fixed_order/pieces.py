@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch_ext._compat.collectives import all_gather_single
 
 # A piece may exist three times: packed, received and reduced.
-_PIECE_BYTES = 16 << 20
+_PIECE_BYTES = 8 << 20
 
 # Up to this many bytes from all ranks together, saving a collective is worth more than the bytes.
 _GATHER_ALL_BYTES = 1 << 20
