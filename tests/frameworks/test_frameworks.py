@@ -102,6 +102,13 @@ def test_the_hugging_face_trainer_trains_and_evaluates(tmp_path):
     torch.testing.assert_close(*on_both_backends(job), rtol=0, atol=0)
 
 
+def test_the_benchmark_of_whole_steps_runs():
+    settings = Settings(seed=0, quick=True, tiny=True)
+    assert len(list(steps.run(settings))) == 2
+    assert settings.failures == []
+
+
+# From here on this process has run a backward pass, so it cannot fork ranks that run one.
 def test_a_pipeline_gives_the_gradients_of_one_process():
     torch.manual_seed(0)
     halves = [nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(2)]
@@ -141,9 +148,3 @@ def test_tensor_parallel_generation_gives_the_tokens_of_one_process(tmp_path):
 
     for result in on_both_backends(job):
         torch.testing.assert_close(result, generate(whole), rtol=1e-4, atol=1e-4)
-
-
-def test_the_benchmark_of_whole_steps_runs():
-    settings = Settings(seed=0, quick=True, tiny=True)
-    assert len(list(steps.run(settings))) == 2
-    assert settings.failures == []
