@@ -92,9 +92,10 @@ def test_one_compiled_graph_serves_every_size(backend, device):
             assert_holds(results[1], exact("gcd", number, a))
             assert_holds(results[2], exact("lcm", a, rows))
         if a.is_cpu:
-            with pytest.raises(OverflowError, match="does not fit int32"):
+            # Torch 2.16's torch.ops makes a RuntimeError of it.
+            with pytest.raises((OverflowError, RuntimeError), match="does not fit int32"):
                 compiled(torch.full_like(a, 2**31 - 1), b, number, out)
-            with pytest.raises(OverflowError, match="does not fit int32"):
+            with pytest.raises((OverflowError, RuntimeError), match="does not fit int32"):
                 compiled(a, b, 2**40, out)
 
 
